@@ -1,0 +1,1 @@
+"""ONNX's LSTM, GRU and RNN as PyTorch operators."""
