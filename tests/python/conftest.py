@@ -1,0 +1,36 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+
+# The same cases on every run and machine, and no verdict that depends on the clock.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def convert_with_onnx2fx():
+    """`onnx2fx.convert`, with the operators registered for the length of the test."""
+    import onnx2fx
+
+    from onnxrnn.importers import onnx2fx as shim
+
+    shim.register()
+    yield onnx2fx.convert
+    shim.unregister()
+
+
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    import torch
+
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

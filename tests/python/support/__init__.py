@@ -1,0 +1,1 @@
+"""Oracles, sample generators and marks that the test files share."""

@@ -1,0 +1,44 @@
+"""Repeats the numerical tests on each instruction set below the one that this run uses."""
+
+import pytest
+import torch
+
+import onnxrnn
+from support.processes import run_python
+
+# Every file whose results depend on the kernels.
+NUMERICAL_TEST_FILES = [
+    "test_activations.py",
+    "test_numpy_parity.py",
+    "test_onnx_parity.py",
+    "test_semantics.py",
+    "test_tensors.py",
+]
+
+# Each instruction set, from the oldest, with the ATEN_CPU_CAPABILITY that selects it.
+CAPABILITIES = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
+
+RERUN = """
+import sys, onnxrnn, pytest
+assert onnxrnn.build_info()["instruction_set"] == sys.argv[1], onnxrnn.build_info()
+sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]]))
+"""
+
+
+def test_the_instruction_set_is_the_one_that_torch_uses():
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    expected = capability if capability in CAPABILITIES else "baseline"
+    assert onnxrnn.build_info()["instruction_set"] == expected
+
+
+@pytest.mark.parametrize("name", CAPABILITIES)
+def test_numerical_tests_pass_on(name, request):
+    in_use, order = onnxrnn.build_info()["instruction_set"], list(CAPABILITIES)
+    if name == in_use:
+        pytest.skip(f"this run is itself on {name}")
+    if order.index(name) > order.index(in_use):
+        pytest.skip(f"{name} is not available")
+    files = [request.path.with_name(file) for file in NUMERICAL_TEST_FILES]
+    assert " passed" in run_python(
+        "-c", RERUN, name, *files, ATEN_CPU_CAPABILITY=CAPABILITIES[name]
+    )
