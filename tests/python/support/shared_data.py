@@ -59,7 +59,7 @@ def model_feeds(name, seed=0):
     free_shapes = {
         "silero_vad": {"input": (2, 576), "state": (2, 2, 128)},
         "ppocr_en_rec": {"x": (2, 3, 32, 100)},
-        "plc_nsnetv2": {"h01": (1, 1, 134), "h02": (1, 1, 100)},
+        "plc_nsnetv2": {"input": (6, 1, 805), "h01": (1, 1, 134), "h02": (1, 1, 100)},
     }.get(name, {})
     free_steps = 6
     stored = {initializer.name for initializer in graph.initializer}
