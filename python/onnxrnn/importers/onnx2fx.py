@@ -1,7 +1,6 @@
 """Makes `onnx2fx.convert` use the operators for LSTM, GRU and RNN nodes."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch.fx
@@ -13,7 +12,7 @@ from ._node import ONNX_DOMAINS, OP_TYPES, read_node
 
 __all__ = ["register", "unregister"]
 
-_Handlers = dict[int, Callable[..., Any]]  # by the first opset that each one serves
+_Handlers = dict[int, Any]  # by the first opset that each one serves
 
 _displaced: dict[str, _Handlers] = {}
 
