@@ -1,0 +1,144 @@
+"""The `onnxrnn` command."""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    # Imported here, so that --help and a wrong option do not wait for onnx.
+    from .console import tell
+
+    command = importlib.import_module(f"{__name__}.{options.command}")
+    try:
+        status = command.run(options)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        tell("onnxrnn: interrupted")
+        return _INTERRUPTED
+    except BrokenPipeError:  # such as `| head`; Python would fail again on flushing at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if options.traceback:
+            raise
+        tell(f"onnxrnn: error: {_in_short(error)}")
+        return 1
+
+
+def _in_short(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    message = str(error).strip() or type(error).__name__
+    first, *rest = message.splitlines()
+    return f"{first} (--traceback shows more)" if rest else first
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+class _ByName(argparse.Action):
+    """Collects NAME=VALUE options in a dict."""
+
+    def __call__(self, parser: Any, namespace: Any, pair: Any, option_string: Any = None) -> None:
+        name, value = pair
+        if name in (given := getattr(namespace, self.dest)):
+            parser.error(f"{option_string} names {name!r} twice")
+        setattr(namespace, self.dest, given | {name: value})
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = _Parser(add_help=False)
+    common.add_argument("model", metavar="MODEL", type=Path, help="an ONNX file")
+    common.add_argument(
+        "--constant",
+        action=_ByName,
+        type=_constant,
+        default={},
+        dest="constants",
+        metavar="INPUT=VALUE",
+        help="fix an input's value, such as sr=16000; may be repeated",
+    )
+    common.add_argument(
+        "--shape",
+        action=_ByName,
+        type=_shape,
+        default={},
+        dest="shapes",
+        metavar="INPUT=SIZES",
+        help="fix sizes of an input, such as input=batch,576; may be repeated",
+    )
+    common.add_argument("--traceback", action="store_true", help="show errors in full")
+
+    parser = _Parser(prog="onnxrnn", description="Recurrent ONNX models in PyTorch.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, parents=[common], help=summary, description=summary)
+
+    add("inspect", "list the inputs, outputs, recurrent nodes and unsupported operators")
+    convert = add("convert", "write the model as TorchScript or as an exported program")
+    convert.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        type=_output,
+        metavar="OUT",
+        help="a .pt file for TorchScript, or a .pt2 file for torch.export",
+    )
+    convert.add_argument(
+        "--no-verify", action="store_true", help="do not compare with ONNX Runtime"
+    )
+    bench = add("bench", "time the model in PyTorch and in ONNX Runtime")
+    bench.add_argument("--threads", type=_positive, default=1, metavar="N", help="default: 1")
+    return parser
+
+
+def _split(text: str, form: str) -> tuple[str, str]:
+    name, _, value = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"expected {form}, got {text!r}")
+    return name, value
+
+
+def _constant(text: str) -> tuple[str, Any]:
+    name, value = _split(text, "INPUT=VALUE")
+    for candidate in (value.lower(), f"[{value}]"):
+        try:
+            if value:
+                return name, json.loads(candidate)
+        except json.JSONDecodeError:
+            continue
+    raise argparse.ArgumentTypeError(f"expected a number, a list, true or false, got {value!r}")
+
+
+def _shape(text: str) -> tuple[str, list[int | str | None]]:
+    name, sizes = _split(text, "INPUT=SIZES")
+    axes = [axis.strip() for axis in sizes.split(",")] if sizes else []
+    for axis in axes:
+        if not (axis.isdecimal() or axis[:1].isidentifier() or axis == "?"):
+            raise argparse.ArgumentTypeError(f"expected a size, a name or ?, got {axis!r}")
+    return name, [int(axis) if axis.isdecimal() else None if axis == "?" else axis for axis in axes]
+
+
+def _output(text: str) -> Path:
+    if Path(text).suffix not in (".pt", ".pt2"):
+        raise argparse.ArgumentTypeError(f"expected a name ending in .pt or .pt2, got {text!r}")
+    return Path(text)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
+    return int(text)

@@ -1,0 +1,45 @@
+"""Writes to the terminal. Text from a model is escaped on the way."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from ..models._names import printable
+
+_SECONDS_BETWEEN_SIGNS_OF_LIFE = 5
+
+
+def show(line: str = "") -> None:
+    """A line of the result."""
+    _write(line, sys.stdout)
+
+
+def tell(line: str) -> None:
+    """A line of progress, or an error."""
+    _write(line, sys.stderr)
+
+
+@contextmanager
+def step(activity: str) -> Iterator[None]:
+    """Announces a step, and again every few seconds while it lasts."""
+    start, done = time.monotonic(), threading.Event()
+    stream = sys.stderr  # the step may redirect it
+
+    def remind() -> None:
+        while not done.wait(_SECONDS_BETWEEN_SIGNS_OF_LIFE):
+            _write(f"{activity}... {time.monotonic() - start:.0f} s", stream)
+
+    tell(f"{activity}...")
+    threading.Thread(target=remind, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _write(line: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)

@@ -1,0 +1,74 @@
+"""`onnxrnn convert`."""
+
+import contextlib
+import io
+import logging
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..models import to_torchscript
+from ..models._samples import Samples
+from ..models._torchscript import require_torchscript, without_deprecation_warnings
+from ..models._verify import compare
+from .console import show, step
+from .preparation import prepare
+
+
+def run(options: Namespace) -> int:
+    output: Path = options.output
+    is_torchscript = output.suffix == ".pt"
+    if is_torchscript:
+        require_torchscript()
+    if not output.parent.is_dir():
+        raise FileNotFoundError(f"the output's folder {str(output.parent)!r} does not exist")
+    if output.is_dir() or output.resolve() == options.model.resolve():
+        raise ValueError(f"the output {str(output)!r} must not be a folder or the model itself")
+    prepared = prepare(options, wants_reference=not options.no_verify)
+    samples = prepared.samples
+
+    # The file takes its name only once it is whole, and has been read back and verified.
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".onnxrnn-") as folder:
+        draft = Path(folder, f"model{output.suffix}")
+        with step("Compiling to TorchScript" if is_torchscript else "Exporting"):
+            write = _write_torchscript if is_torchscript else _write_program
+            reloaded = write(prepared.module, samples, draft)
+        if prepared.reference is None:
+            with torch.no_grad():
+                for inputs in samples.inputs:
+                    reloaded(*inputs.values())
+            show(f"Not verified: {prepared.why_no_reference}")
+        else:
+            with step("Verifying"):
+                report = compare(prepared.reference, reloaded, samples.inputs, samples.unvaried)
+            for line in str(report).splitlines():
+                show(line)
+            if not report:
+                raise ValueError(f"{output} was not written, as it differs from ONNX Runtime")
+        draft.replace(output)
+    loader = "torch.jit.load" if is_torchscript else "torch.export.load"
+    show(f"Wrote {output}. Load it with {loader}, after import onnxrnn.")
+    return 0
+
+
+def _write_torchscript(module: torch.nn.Module, samples: Samples, path: Path) -> Callable[..., Any]:
+    with without_deprecation_warnings():
+        torch.jit.save(to_torchscript(module, *samples.for_export()), path)
+        return torch.jit.load(path)
+
+
+def _write_program(module: torch.nn.Module, samples: Samples, path: Path) -> Callable[..., Any]:
+    example, dynamic_shapes = samples.for_export()
+    # A failed export logs its whole graph, which would bury the message.
+    logging.disable(logging.CRITICAL)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            program = torch.export.export(module, example, dynamic_shapes=dynamic_shapes)
+    finally:
+        logging.disable(logging.NOTSET)
+    torch.export.save(program, path)
+    return torch.export.load(path).module()

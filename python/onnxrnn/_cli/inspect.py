@@ -1,0 +1,103 @@
+"""`onnxrnn inspect`."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, helper
+
+from ..importers._node import OP_TYPES
+from ..models._loading import domain_of, load_model, read_opsets, subgraphs, walk
+from ..models._signature import Port, Signature
+from ..models._tensors import dtype_name
+from ..models._translator import unsupported_operators
+from .console import show
+
+_INPUT_ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_OUTPUT_ROLES = ("Y", "Y_h", "Y_c")
+
+
+def run(options: Namespace) -> int:
+    model = load_model(options.model)
+    signature = Signature.read(model.graph, options.constants, options.shapes)
+    opsets = read_opsets(model)
+    nodes = list(walk(model.graph.node))
+    producer = f"{model.producer_name} {model.producer_version}".strip() or "an unknown exporter"
+    show(f"{options.model.name}: opset {opsets['']}, {len(nodes)} nodes, from {producer}")
+
+    _section("Inputs", [_port(port) for port in signature.inputs])
+    _section("Outputs", [_port(Port.read(info)) for info in model.graph.output])
+    recurrent = _recurrent_nodes(_with_shapes(model, signature).graph, {})
+    show(f"Recurrent nodes: {len(recurrent) or 'none'}")
+    for lines in recurrent:
+        for line in lines:
+            show(f"  {line}")
+    unsupported = unsupported_operators(nodes, opsets)
+    _section("Unsupported operators", [f"{name} ({count})" for name, count in unsupported.items()])
+    return 0
+
+
+def _section(title: str, lines: list[str]) -> None:
+    show(f"{title}:" if lines else f"{title}: none")
+    for line in lines:
+        show(f"  {line}")
+
+
+def _port(port: Port) -> str:
+    return f"{port.name}: {dtype_name(port.dtype)} {_shape(port.shape)}"
+
+
+def _shape(shape: Sequence[Any] | None) -> str:
+    if shape is None:
+        return "[...]"
+    # ONNX names each size that it cannot infer unk__N.
+    sizes = ("?" if size is None or str(size).startswith("unk__") else str(size) for size in shape)
+    return f"[{', '.join(sizes)}]"
+
+
+def _with_shapes(model: ModelProto, signature: Signature) -> ModelProto:
+    shapes = {port.name: port.shape for port in signature.inputs if port.shape is not None}
+    for info in model.graph.input:
+        if info.name in shapes:
+            element = info.type.tensor_type.elem_type
+            info.type.CopyFrom(helper.make_tensor_type_proto(element, shapes[info.name]))
+    try:
+        return onnx.shape_inference.infer_shapes(model, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return model
+
+
+def _recurrent_nodes(graph: GraphProto, outer: dict[str, Any]) -> list[list[str]]:
+    infos = (*graph.input, *graph.value_info, *graph.output)
+    shapes = outer | {info.name: Port.read(info).shape for info in infos}
+    shapes.update((tensor.name, tensor.dims) for tensor in graph.initializer)
+    found = []
+    for node in graph.node:
+        if node.op_type in OP_TYPES and domain_of(node) == "":
+            found.append(_describe(node, shapes))
+        for inner in subgraphs(node):
+            found += _recurrent_nodes(inner, shapes)
+    return found
+
+
+def _describe(node: NodeProto, shapes: dict[str, Any]) -> list[str]:
+    def listed(roles: Sequence[str], names: Sequence[str]) -> str:
+        pairs = zip(roles, names, strict=False)
+        return ", ".join(f"{role} {_shape(shapes.get(name))}" for role, name in pairs if name)
+
+    settings = (f"{a.name}={_text(helper.get_attribute_value(a))}" for a in node.attribute)
+    return [
+        f"{node.op_type} {node.name}".rstrip(),
+        f"  attributes: {' '.join(settings) or 'none'}",
+        f"  inputs: {listed(_INPUT_ROLES, node.input)}",
+        f"  outputs: {listed(_OUTPUT_ROLES, node.output)}",
+    ]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_text, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,44 @@
+"""What `convert` and `bench` both begin with."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from ..models import convert
+from ..models._loading import load_model
+from ..models._samples import Inputs, Samples, find_samples
+from ..models._signature import Signature
+from ..models._verify import Reference
+from .console import step
+
+
+@dataclass(frozen=True)
+class Prepared:
+    module: fx.GraphModule
+    samples: Samples
+    reference: Reference | None
+    why_no_reference: str
+
+
+def prepare(options: Namespace, wants_reference: bool = True, threads: int = 0) -> Prepared:
+    model = load_model(options.model)
+    signature = Signature.read(model.graph, options.constants, options.shapes)
+    with step(f"Converting {options.model.name}"):
+        module = convert(model, constants=options.constants, input_shapes=options.shapes)
+
+    reference, why_not = None, "--no-verify was given"
+    if wants_reference:
+        try:
+            reference = Reference(options.model, signature, threads)
+        except (ImportError, ValueError) as error:
+            why_not = str(error).splitlines()[0]
+
+    def run_module(inputs: Inputs) -> None:
+        with torch.no_grad():
+            module.forward(*inputs.values())  # calling the module would print each failure
+
+    with step("Making up inputs"):
+        samples = find_samples(signature.inputs, reference or run_module)
+    return Prepared(module, samples, reference, why_not)

@@ -1,0 +1,116 @@
+"""Replaces runs of calls by one call, since on small tensors each call costs more than its work."""
+
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from ._builder import Builder
+from ._values import IS_SIZE, constant_of, shape_of
+
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+_TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+
+
+def fuse(b: Builder) -> None:
+    for node in list(b.graph.nodes):
+        if node.op == "call_function" and node.target in _FUSIONS:
+            with b.graph.inserting_before(node):
+                _FUSIONS[node.target](b, node)
+
+
+def _is_sole_input(node: Any, *targets: Any) -> bool:
+    """Whether the node calls one of the targets, and just one other node reads its elements."""
+    return (
+        isinstance(node, fx.Node)
+        and node.target in targets
+        and sum(not user.meta.get(IS_SIZE) for user in node.users) == 1
+    )
+
+
+def _absorb(producer: fx.Node, consumer: fx.Node) -> None:
+    consumer.replace_all_uses_with(producer)
+    consumer.graph.erase_node(consumer)
+
+
+def _batch_norm_into_convolution(b: Builder, node: fx.Node) -> None:
+    convolution: Any = node.args[0]
+    if not _is_sole_input(convolution, *_CONVOLUTIONS, *_TRANSPOSED):
+        return
+    x, weight, bias, *settings = convolution.args
+    tensors: list[Any] = [constant_of(each) for each in (weight, *node.args[1:5], bias) if each]
+    if any(tensor is None for tensor in tensors) or tensors[0].element_size() < 4:
+        return  # trained, or of a precision that the product would lose
+    kernel, mean, variance, scale, shift, *offset = (tensor.double() for tensor in tensors)
+    factor = scale / (variance + node.kwargs["eps"]).sqrt()
+    if convolution.target in _TRANSPOSED:  # the kernel is [groups * inputs, outputs, ...]
+        groups = len(factor) // kernel.shape[1]
+        by_channel = factor.view(groups, -1).repeat_interleave(len(kernel) // groups, dim=0)
+    else:
+        by_channel = factor
+    kernel = kernel * by_channel.view(*by_channel.shape, *[1] * (kernel.dim() - by_channel.dim()))
+    shift = shift + (sum(offset) - mean) * factor
+    convolution.args = b.localize((x, kernel.to(tensors[0]), shift.to(tensors[0]), *settings))
+    _absorb(convolution, node)
+
+
+def _bias_into_product(b: Builder, node: fx.Node) -> None:
+    operands: Any = node.args
+    for product, bias in (operands, operands[::-1]):
+        if not _is_sole_input(product, torch.matmul) or not isinstance(bias, fx.Node):
+            continue
+        x, weight = product.args[0], constant_of(product.args[1])
+        if weight is None or weight.dim() != 2 or not weight.is_floating_point():
+            continue
+        if constant_of(bias) is not None and shape_of(bias) == (weight.shape[1],):
+            product.target = F.linear
+            product.args = b.localize((x, weight.t(), bias))
+            _absorb(product, node)
+            return
+
+
+def _is_number(node: Any, number: float, most_axes: int) -> bool:
+    tensor = constant_of(node)
+    return (
+        tensor is not None
+        and tensor.is_floating_point()
+        and tensor.numel() == 1
+        and tensor.dim() <= most_axes
+        and tensor.item() == number
+    )
+
+
+def _hard_swish(b: Builder, node: fx.Node) -> None:
+    """x * clip(x + 3, 0, 6) / 6, as exporters write it before opset 14."""
+    product: Any = node.args[0]
+    if not _is_sole_input(product, torch.mul):
+        return
+    for x, clip in (product.args, product.args[::-1]):
+        if not _is_sole_input(clip, torch.clamp) or clip.args[1:] != (0, 6):
+            continue
+        shifted, rank = clip.args[0], len(shape_of(x) or ())
+        if (
+            shifted.target is torch.add
+            and shifted.args[0] is x
+            and _is_number(shifted.args[1], 3, rank)
+            and _is_number(node.args[1], 6, rank)
+        ):
+            node.target, node.args = F.hardswish, (x,)
+            return
+
+
+def _skip_unused_sequence(b: Builder, node: fx.Node) -> None:
+    if all(user.target is operator.getitem and user.args[1] != 0 for user in node.users):
+        node.update_kwarg("return_sequences", False)
+
+
+_FUSIONS: dict[Any, Any] = {
+    F.batch_norm: _batch_norm_into_convolution,
+    torch.add: _bias_into_product,
+    torch.div: _hard_swish,
+    torch.ops.onnxrnn.lstm: _skip_unused_sequence,
+    torch.ops.onnxrnn.gru: _skip_unused_sequence,
+    torch.ops.onnxrnn.rnn: _skip_unused_sequence,
+}

@@ -1,0 +1,88 @@
+"""Operators that reduce, accumulate or rank along axes."""
+
+from typing import Any
+
+import torch
+
+from .._builder import Builder
+from .._operation import Operation
+from .._values import dtype_of, known_constant, known_shape, shape_of
+from .layout import positive_axes, with_size
+from .registry import handles
+
+# For each reduction: what comes before it, the reduction itself, and what comes after.
+_REDUCTIONS: dict[str, tuple[Any, Any, Any]] = {
+    "ReduceSum": (None, torch.sum, None),
+    "ReduceMean": (None, torch.mean, None),
+    "ReduceMax": (None, torch.amax, None),
+    "ReduceMin": (None, torch.amin, None),
+    "ReduceProd": (None, torch.prod, None),
+    "ReduceL1": (torch.abs, torch.sum, None),
+    "ReduceL2": (torch.square, torch.sum, torch.sqrt),
+    "ReduceSumSquare": (torch.square, torch.sum, None),
+    "ReduceLogSum": (None, torch.sum, torch.log),
+    "ReduceLogSumExp": (None, torch.logsumexp, None),
+}
+
+
+@handles(*_REDUCTIONS, onnx2fx_is_wrong=True)
+def reduce(b: Builder, op: Operation) -> Any:
+    x = op.inputs[0]
+    before, reduction, after = _REDUCTIONS[op.type]
+    axes, keep = op.fixed_ints("axes", 1), bool(op.attribute("keepdims", 1))
+    if not axes:
+        axes = [] if op.attribute("noop_with_empty_axes") else list(range(len(known_shape(x))))
+    dtype = dtype_of(x)
+    is_integral = dtype is not None and not dtype.is_floating_point
+
+    result = x if before is None else b.call(before, x)
+    if is_integral and reduction is torch.mean:
+        result = b.call("to", result, b.like(torch.float64))
+    if reduction is torch.prod:  # takes one axis at a time
+        for axis in sorted(positive_axes(axes, len(known_shape(x))), reverse=True):
+            result = b.call(reduction, result, axis, keep)
+    elif axes and op.type == "ReduceL2" and not is_integral:  # has a gradient at zero
+        return b.call(torch.linalg.vector_norm, x, 2, axes, keep)
+    elif axes:
+        result = b.call(reduction, result, axes, keep)
+    result = result if after is None else b.call(after, result)
+    return b.call("to", result, x) if is_integral else result
+
+
+@handles("ArgMax", "ArgMin")
+def position_of_extreme(b: Builder, op: Operation) -> Any:
+    x, axis = op.inputs[0], op.attribute("axis", 0)
+    find = torch.argmax if op.type == "ArgMax" else torch.argmin
+    keep = bool(op.attribute("keepdims", 1))
+    if not op.attribute("select_last_index"):
+        return b.call(find, x, axis, keep)
+    from_end = b.call(find, b.call(torch.flip, x, [axis]), axis, keep)
+    return b.call(torch.add, b.call(torch.neg, from_end), b.subtract(b.axis_size(x, axis), 1))
+
+
+@handles("CumSum", "CumProd")
+def accumulate(b: Builder, op: Operation) -> Any:
+    x, axis = op.inputs[0], int(known_constant(op.inputs[1]))
+    function, neutral = (torch.cumsum, 0) if op.type == "CumSum" else (torch.cumprod, 1)
+    result = b.call(torch.flip, x, [axis]) if op.attribute("reverse") else x
+    if op.attribute("exclusive"):
+        later = len(known_shape(x)) - 1 - axis if axis >= 0 else -1 - axis
+        result = b.call(torch.constant_pad_nd, result, [0, 0] * later + [1, -1], neutral)
+    result = b.call("to", b.call(function, result, axis), x)
+    return b.call(torch.flip, result, [axis]) if op.attribute("reverse") else result
+
+
+@handles("TopK")
+def top_k(b: Builder, op: Operation) -> Any:
+    x, axis = op.inputs[0], op.attribute("axis", -1)
+    count = op.attribute("k") if op.opset < 10 else b.one_int(op.inputs[1])
+    # ONNX breaks ties by position, which torch.topk does not promise.
+    ranked = b.call(
+        torch.sort, x, stable=True, dim=axis, descending=bool(op.attribute("largest", 1))
+    )
+    shape = shape_of(x)
+    results = []
+    for whole, dtype in zip(b.unpack(ranked, 2), (dtype_of(x), torch.int64), strict=True):
+        best = b.call("narrow", whole, axis, 0, count)
+        results.append(b.typed(best, dtype, shape and with_size(shape, axis, count)))
+    return results
