@@ -1,1 +1,43 @@
-"""ONNX's LSTM, GRU and RNN as PyTorch operators."""
+"""ONNX's LSTM, GRU and RNN as PyTorch operators. Importing this registers `torch.ops.onnxrnn`."""
+
+import importlib as _importlib
+import typing as _typing
+
+from onnxrnn import _library
+from onnxrnn._functional import gru, lstm, rnn
+from onnxrnn._library import build_info, library_path
+
+if _typing.TYPE_CHECKING:
+    from onnxrnn.models import convert, infer_shapes, to_onnx, to_torchscript, verify
+
+__all__ = [
+    "build_info",
+    "convert",
+    "gru",
+    "infer_shapes",
+    "library_path",
+    "lstm",
+    "rnn",
+    "to_onnx",
+    "to_torchscript",
+    "verify",
+]
+__version__: str = _library._built_with.VERSION
+
+_library.load()
+
+# These need onnx, so they load on first use.
+_LAZY_PACKAGES = ("importers", "models")
+_MODEL_FUNCTIONS = ("convert", "infer_shapes", "to_onnx", "to_torchscript", "verify")
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _LAZY_PACKAGES:
+        return _importlib.import_module(f"onnxrnn.{name}")
+    if name in _MODEL_FUNCTIONS:
+        return getattr(_importlib.import_module("onnxrnn.models"), name)
+    raise AttributeError(f"module 'onnxrnn' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_LAZY_PACKAGES})

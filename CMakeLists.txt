@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.24)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(onnxrnn VERSION ${version} LANGUAGES CXX)
+
+option(ONNXRNN_OPS "Build the operators and the Python module; without them torch is not needed" ON)
+option(ONNXRNN_TESTS "Build the GoogleTest suite" OFF)
+option(ONNXRNN_WERROR "Treat warnings as errors" OFF)
+set(ONNXRNN_SANITIZE "" CACHE STRING "A list for -fsanitize=, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+add_compile_options(-Wall -Wextra -Wno-psabi $<$<BOOL:${ONNXRNN_WERROR}>:-Werror>
+                    "-ffile-prefix-map=${PROJECT_SOURCE_DIR}/=")
+if(ONNXRNN_SANITIZE)
+  add_compile_options(-g1 -fsanitize=${ONNXRNN_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_definitions(ONNXRNN_EXACT_SCRATCH)
+  add_link_options(-fsanitize=${ONNXRNN_SANITIZE})
+endif()
+include_directories(csrc)
+
+add_library(onnxrnn_core STATIC csrc/core/activation.cpp csrc/core/layer.cpp csrc/core/shape.cpp)
+
+add_library(onnxrnn_cpu STATIC csrc/cpu/backward.cpp csrc/cpu/forward.cpp
+            csrc/cpu/instruction_set.cpp csrc/cpu/job.cpp csrc/cpu/plan.cpp csrc/cpu/scratch.cpp)
+target_link_libraries(onnxrnn_cpu PUBLIC onnxrnn_core)
+
+# Compiles the kernels into `target`, in the namespace `name`, with the remaining arguments as flags.
+# They are always optimised: a standard function left out of line could be the copy that the linker
+# keeps for every instruction set.
+function(onnxrnn_add_kernels target name vector_bytes)
+  add_library(onnxrnn_${name} OBJECT ${PROJECT_SOURCE_DIR}/csrc/cpu/kernels/kernels.cpp)
+  target_compile_definitions(onnxrnn_${name} PRIVATE ONNXRNN_ISA=${name}
+                             ONNXRNN_ISA_NAME="${name}" ONNXRNN_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(onnxrnn_${name} PRIVATE -O2 -ffp-contract=off ${ARGN})
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:onnxrnn_${name}>)
+endfunction()
+
+onnxrnn_add_kernels(onnxrnn_cpu baseline 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  onnxrnn_add_kernels(onnxrnn_cpu avx2 32 -mavx2 -mfma -mf16c)
+  onnxrnn_add_kernels(onnxrnn_cpu avx512 64 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c)
+endif()
+
+if(ONNXRNN_OPS)
+  include(cmake/operators.cmake)
+endif()
+
+if(ONNXRNN_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,57 @@
+# The operator library, the Python module, and their installation into the Python package.
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+function(ask_python variable statement)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "${statement}" OUTPUT_VARIABLE answer
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+
+ask_python(pybind11_DIR "import pybind11; print(pybind11.get_cmake_dir())")
+find_package(pybind11 CONFIG REQUIRED)
+
+ask_python(torch_facts "import torch; print(torch.__path__[0], torch.__version__, sep=';')")
+list(GET torch_facts 0 ONNXRNN_TORCH_ROOT)
+list(GET torch_facts 1 ONNXRNN_TORCH_VERSION)
+include(cmake/onnxrnn-torch.cmake)
+
+add_library(onnxrnn SHARED
+  csrc/ops/autocast.cpp csrc/ops/autograd.cpp csrc/ops/call.cpp csrc/ops/composite.cpp
+  csrc/ops/cpu.cpp csrc/ops/definitions.cpp csrc/ops/functorch.cpp csrc/ops/inference_lstm.cpp
+  csrc/ops/lengths.cpp csrc/ops/library.cpp csrc/ops/machine.cpp csrc/ops/meta.cpp
+  csrc/portable/aten_route.cpp csrc/portable/cells.cpp csrc/portable/steps.cpp)
+target_link_libraries(onnxrnn PRIVATE onnxrnn_cpu onnxrnn::torch)
+# Wheels date their files alike, so another torch must change the command to cause a rebuild.
+target_compile_definitions(onnxrnn PRIVATE ONNXRNN_TORCH_VERSION="${ONNXRNN_TORCH_VERSION}")
+foreach(directory IN LISTS ONNXRNN_TORCH_INCLUDE)
+  target_compile_options(onnxrnn PRIVATE "-ffile-prefix-map=${directory}/=")
+endforeach()
+
+pybind11_add_module(_C NO_EXTRAS csrc/python/module.cpp)
+target_link_libraries(_C PRIVATE onnxrnn_core onnxrnn)
+target_compile_definitions(_C PRIVATE
+  ONNXRNN_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+foreach(directory IN LISTS pybind11_INCLUDE_DIRS Python_INCLUDE_DIRS)
+  target_compile_options(_C PRIVATE "-ffile-prefix-map=${directory}/=")
+endforeach()
+
+if(APPLE)
+  set(origin @loader_path)
+else()
+  set(origin $ORIGIN)
+endif()
+set_target_properties(onnxrnn PROPERTIES INSTALL_RPATH "${origin}/../../torch/lib")
+set_target_properties(_C PROPERTIES INSTALL_RPATH "${origin}/lib")
+
+# The install prefix is the package's folder.
+file(CONFIGURE OUTPUT _built_with.py CONTENT [[
+"""Written by the build."""
+
+VERSION = "@PROJECT_VERSION@"
+TORCH = "@ONNXRNN_TORCH_VERSION@"
+LIBRARY = "@CMAKE_SHARED_LIBRARY_PREFIX@onnxrnn@CMAKE_SHARED_LIBRARY_SUFFIX@"
+]] @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/_built_with.py DESTINATION .)
+install(TARGETS _C LIBRARY DESTINATION .)
+install(TARGETS onnxrnn LIBRARY DESTINATION lib)

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace onnxrnn::cpu {
+
+// While it lives, this thread rounds to nearest, traps nothing and flushes denormals, which would
+// slow a decaying state many times over. Then the caller's mode returns.
+class KernelFloatMode {
+ public:
+  KernelFloatMode() : callers_(read()) { write(kOurs); }
+  ~KernelFloatMode() { write(callers_); }
+  KernelFloatMode(const KernelFloatMode&) = delete;
+  KernelFloatMode& operator=(const KernelFloatMode&) = delete;
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kOurs = 0x9fc0;  // MXCSR: FTZ, DAZ, every exception masked
+  static uint64_t read() { return _mm_getcsr(); }
+  static void write(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kOurs = uint64_t{1} << 24;  // FPCR: FZ
+  static uint64_t read() {
+    uint64_t mode = 0;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void write(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+  static constexpr uint64_t kOurs = 0;
+  static uint64_t read() { return 0; }
+  static void write(uint64_t /*mode*/) {}
+#endif
+
+  uint64_t callers_;
+};
+
+}  // namespace onnxrnn::cpu

@@ -1,0 +1,308 @@
+// The forward time loop, for every cell.
+
+#include <cstring>
+
+#include "cpu/job.h"
+
+namespace onnxrnn::cpu {
+namespace {
+
+// A stage's products for this many bytes' worth of units go straight on to the cell, from L1.
+constexpr int64_t kBlockBytes = 8192;
+
+// The weights of one product. Its result has, for each vector of units, one vector for each gate.
+template <class T>
+struct Weights {
+  std::array<View, 4> gates;
+  int count = 0;
+  int64_t depth = 0;
+  T* packed = nullptr;  // null: the dot kernel reads them in place
+  int64_t panel = 0;
+};
+
+template <class T>
+class ForwardJob : public Job<T> {
+  using Base = Job<T>;
+  using Base::batch_rows_, Base::cell_, Base::crew_, Base::kernels_, Base::lanes_, Base::plane_row_,
+      Base::sizes_, Base::spec_, Base::views_;
+
+ public:
+  // `rows` are every `groups`th of the schedule, from number `group` on.
+  ForwardJob(const Problem& problem, const Machine& machine, const Schedule& schedule,
+             int direction, std::span<const Row> rows, int group, const Sharing& sharing,
+             Scratch& scratch)
+      : Base(problem, machine, direction, rows, sharing.parts, scratch),
+        group_(group),
+        groups_(sharing.groups),
+        chunk_rows_(std::min(kMaxRows, batch_rows_ * std::min(rows[0].length, kMaxRows))),
+        x_row_(Base::stride_for(sizes_.input)),
+        input_row_(Base::stride_for(Base::whole_vectors(sizes_.hidden) * spec_.input.gates.count)),
+        block_size_(std::max<int64_t>(kBlockBytes / sizeof(T),
+                                      batch_rows_ * kernels_.tile_vectors * lanes_ * 4)),
+        x_(scratch.take<T>({chunk_rows_, x_row_})),
+        inputs_(scratch.take<T>({chunk_rows_, input_row_})),
+        blocks_(scratch.take<T>({sharing.parts, block_size_})) {
+    const int64_t steps = schedule.rows[0].length;
+    input_ = prepare(spec_.input, sizes_.hidden, sizes_.input, schedule.real_steps, 1, scratch);
+    for (int stage = 0; stage < spec_.stages.count; ++stage) {
+      stages_[stage] = prepare(spec_.stages[stage], Base::units_of(stage), Base::depth_of(stage),
+                               schedule.real_steps / std::max<int64_t>(steps, 1), steps, scratch);
+    }
+  }
+
+  void run(Crew::Member member) const {
+    for (int64_t index = 0; index < Base::batches(); ++index) {
+      const Batch batch = Base::batch_at(index, group_, groups_);
+      Step<T> step = Base::blank_step();
+      step.input_row = input_row_;
+      step.record_row = Base::record_size_ * groups_;
+      Chunk chunk;
+      do {
+        chunk = chunk_from(batch, chunk.steps.end);
+        member.phase([&](int part) {
+          if (chunk.steps.begin == 0) start(batch, part, index == 0);
+          gather(batch, chunk, part);
+        });
+        run_chunk(batch, chunk, step, member);
+      } while (chunk.steps.end < batch.steps());
+      member.phase([&](int part) { finish(batch, part); });
+    }
+  }
+
+ private:
+  Weights<T> prepare(const ProductSpec& product, int64_t units, int64_t depth, int64_t rows,
+                     int64_t passes, Scratch& scratch) const {
+    Weights<T> weights{.gates = {}, .count = product.gates.count, .depth = depth};
+    for (int i = 0; i < weights.count; ++i) {
+      weights.gates[i] = Base::gate_of(views_, product.matrix, product.gates[i]);
+    }
+    if (weights.count > 0 && worth_packing(weights.gates[0], depth, rows, passes, lanes_)) {
+      weights.panel = Base::stride_for(depth * lanes_);
+      weights.packed =
+          scratch.take<T>({Base::whole_vectors(units) / lanes_, weights.count, weights.panel});
+    }
+    return weights;
+  }
+
+  void pack(const Weights<T>& weights, Range units) const {
+    if (weights.packed == nullptr || units.size() == 0) return;
+    for (int i = 0; i < weights.count; ++i) {
+      kernels_.pack({.source = transposed(advanced(weights.gates[i], units.begin, 0)),
+                     .depth = weights.depth,
+                     .width = units.size(),
+                     .target = panels(weights, units.begin) + i * weights.panel,
+                     .target_panel = weights.count * weights.panel,
+                     .target_depth = lanes_});
+    }
+  }
+
+  T* panels(const Weights<T>& weights, int64_t unit) const {
+    return weights.packed + unit / lanes_ * weights.count * weights.panel;
+  }
+
+  // `c` is where the first of `units` goes.
+  void multiply(const Weights<T>& weights, Range units, const T* a, int64_t a_row, int64_t rows,
+                T* c, int64_t c_row, bool last_first) const {
+    if (units.size() == 0) return;
+    if (weights.packed != nullptr) {
+      kernels_.multiply({.a = a,
+                         .a_row = a_row,
+                         .b = panels(weights, units.begin),
+                         .b_panel = weights.panel,
+                         .c = c,
+                         .c_row = c_row,
+                         .rows = rows,
+                         .columns = Base::whole_vectors(units.size()) * weights.count,
+                         .depth = weights.depth,
+                         .last_first = last_first});
+      return;
+    }
+    for (int turn = 0; turn < weights.count; ++turn) {
+      const int i = last_first ? weights.count - 1 - turn : turn;
+      kernels_.dot({.a = a,
+                    .a_row = a_row,
+                    .w = advanced(weights.gates[i], units.begin, 0),
+                    .c = c + i * lanes_,
+                    .c_row = c_row,
+                    .c_vector = weights.count * lanes_,
+                    .rows = rows,
+                    .units = units.size(),
+                    .depth = weights.depth,
+                    .last_first = last_first});
+    }
+  }
+
+  Chunk chunk_from(const Batch& batch, int64_t first_step) const {
+    Chunk chunk{{first_step, first_step}};
+    for (; chunk.steps.end < batch.steps(); ++chunk.steps.end) {
+      const int64_t running = batch.running_at(chunk.steps.end);
+      if (chunk.rows + running > chunk_rows_) break;
+      chunk.rows += running;
+    }
+    return chunk;
+  }
+
+  void start(const Batch& batch, int part, bool first_batch) const {
+    if (first_batch) {
+      Base::fill_constants(part);
+      for (int stage = 0; stage < spec_.stages.count; ++stage) {
+        pack(stages_[stage], Base::share_of(Base::units_of(stage), part));
+      }
+      pack(input_, Base::share_of(sizes_.hidden, part));
+    }
+    const Range rows = piece_of(batch.count, part, crew_.parts());
+    Base::load_state(views_[kInitialH], batch, rows, sizes_.output, Base::plane(kHidden));
+    Base::load_state(views_[kInitialC], batch, rows, sizes_.hidden, Base::plane(kCell));
+  }
+
+  void gather(const Batch& batch, const Chunk& chunk, int part) const {
+    const Range own = piece_of(chunk.rows, part, crew_.parts());
+    int64_t offset = 0;
+    for (int64_t time = chunk.steps.begin; time < chunk.steps.end && sizes_.input > 0; ++time) {
+      const int64_t running = batch.running_at(time);
+      const Range rows{std::max<int64_t>(own.begin - offset, 0),
+                       std::min(own.end - offset, running)};
+      if (rows.size() > 0) {
+        kernels_.load(Base::transfer(views_[kX], batch, rows, time, {0, sizes_.input},
+                                     x_ + offset * x_row_, x_row_));
+      }
+      offset += running;
+    }
+  }
+
+  void run_chunk(const Batch& batch, const Chunk& chunk, Step<T>& step,
+                 Crew::Member& member) const {
+    step.inputs = inputs_;
+    for (int64_t time = chunk.steps.begin; time < chunk.steps.end; ++time) {
+      step.rows = batch.running_at(time);
+      step.records = Base::records_at(batch, time);
+      for (int stage = 0; stage < spec_.stages.count; ++stage) {
+        member.phase([&](int part) {
+          if (stage == 0 && time == chunk.steps.begin) {
+            const Range units = Base::share_of(sizes_.hidden, part);
+            multiply(input_, units, x_, x_row_, chunk.rows, inputs_ + units.begin * input_.count,
+                     input_row_, true);
+          }
+          run_stage(batch, time, stage, part, step);
+        });
+      }
+      std::swap(step.planes[kHidden], step.planes[kNextHidden]);
+      step.inputs += step.rows * input_row_;
+    }
+  }
+
+  void run_stage(const Batch& batch, int64_t time, int stage, int part, Step<T>& step) const {
+    const Range units = Base::share_of(Base::units_of(stage), part);
+    if (units.size() == 0) return;
+    const auto move_ports = [&](bool outputs) {
+      for (const Port& port : spec_.ports) {
+        if (port.stage != stage || (port.operand >= kFirstOutput) != outputs) continue;
+        if (views_[port.operand].data == nullptr) continue;
+        (outputs ? kernels_.store : kernels_.load)(
+            Base::transfer(advanced(views_[port.operand], 0, port.block * sizes_.hidden), batch,
+                           {0, step.rows}, time, units, step.planes[port.plane], plane_row_));
+      }
+    };
+    move_ports(false);
+
+    const Weights<T>& weights = stages_[stage];
+    int64_t block_units = Base::whole_vectors(units.size());
+    int64_t blocks = 1;
+    if (block_units * weights.count * step.rows > block_size_) {
+      const int64_t grain = kernels_.tile_vectors * lanes_;
+      block_units = block_size_ / (weights.count * step.rows * grain) * grain;
+      blocks = (units.size() + block_units - 1) / block_units;
+    }
+    T* const products = blocks_ + part * block_size_;
+    step.products = products;
+    step.product_row = block_units * weights.count;
+    // Odd steps walk the weights backward, and so start with those that are still in cache.
+    const bool last_first = time % 2 == 1;
+    for (int64_t turn = 0; turn < blocks; ++turn) {
+      step.first_unit = units.begin + (last_first ? blocks - 1 - turn : turn) * block_units;
+      step.end_unit = std::min(step.first_unit + block_units, units.end);
+      multiply(weights, {step.first_unit, step.end_unit}, step.planes[spec_.stages[stage].plane],
+               plane_row_, step.rows, products, step.product_row, last_first);
+      cell_.forward[stage](step);
+    }
+    move_ports(true);
+  }
+
+  // Writes the final states, and the zeros past each sequence's end.
+  void finish(const Batch& batch, int part) const {
+    const Range rows = piece_of(batch.count, part, crew_.parts());
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      const Row row = batch.rows[r];
+      const auto store_state = [&](Operand state, int index, int64_t columns) {
+        if (views_[state].data == nullptr) return;
+        if (row.length == 0) return clear(views_[state], 0, row.index, columns);
+        kernels_.store(Base::transfer(views_[state], batch, {r, r + 1}, 0, {0, columns},
+                                      Base::plane(index), plane_row_));
+      };
+      store_state(kFinalH, row.length % 2 == 0 ? kHidden : kNextHidden, sizes_.output);
+      store_state(kFinalC, kCell, sizes_.hidden);
+      if (row.length == sizes_.steps) continue;
+      for (const Port& port : spec_.ports) {
+        if (port.operand < kFirstOutput || views_[port.operand].data == nullptr) continue;
+        const View output = advanced(views_[port.operand], 0, port.block * sizes_.hidden);
+        for (int64_t time = row.length; time < sizes_.steps; ++time) {
+          clear(output, time, row.index, Base::units_of(port.stage));
+        }
+      }
+    }
+  }
+
+  static void clear(const View& output, int64_t time, int64_t row, int64_t columns) {
+    const int64_t first = time * output.time + row * output.row;
+    std::fill(static_cast<std::byte*>(advanced(output, 0, first).data),
+              static_cast<std::byte*>(advanced(output, 0, first + columns).data), std::byte{0});
+  }
+
+  const int group_;
+  const int groups_;
+  const int64_t chunk_rows_;
+  const int64_t x_row_;
+  const int64_t input_row_;
+  const int64_t block_size_;
+  T* const x_;       // a chunk of X
+  T* const inputs_;  // its product with W
+  T* const blocks_;  // for each part, a block of a stage's product
+  Weights<T> input_;
+  std::array<Weights<T>, kMaxStages> stages_;
+};
+
+// Deals the sequences out in turn, so that the groups get equal work from a ragged batch.
+std::span<const Row> deal(std::span<const Row> rows, int group, int groups, Scratch& scratch) {
+  if (groups == 1) return rows;
+  const int64_t count = (std::ssize(rows) - group + groups - 1) / groups;
+  const std::span<Row> dealt(scratch.take<Row>({count}), count);
+  for (int64_t i = 0; i < count; ++i) dealt[i] = rows[group + i * groups];
+  return dealt;
+}
+
+template <class T>
+void forward_as(const Problem& problem, const Machine& machine) {
+  Scratch scratch;
+  const Schedule schedule(problem, scratch);
+  const Sharing sharing =
+      share_forward(problem, schedule.real_steps, kernels_of<T>(machine).lanes, machine.threads);
+  std::vector<ForwardJob<T>> jobs;
+  jobs.reserve(static_cast<size_t>(problem.layer.directions()) * sharing.groups);
+  for (int direction = 0; direction < problem.layer.directions(); ++direction) {
+    for (int group = 0; group < sharing.groups; ++group) {
+      jobs.emplace_back(problem, machine, schedule, direction,
+                        deal(schedule.rows, group, sharing.groups, scratch), group, sharing,
+                        scratch);
+    }
+  }
+  run_jobs(jobs, sharing, machine);
+}
+
+}  // namespace
+
+void forward(const Problem& problem, const Machine& machine) {
+  if (problem.sizes.batch == 0 || (problem.sizes.hidden == 0 && problem.sizes.output == 0)) return;
+  (problem.wide ? forward_as<double> : forward_as<float>)(problem, machine);
+}
+
+}  // namespace onnxrnn::cpu

@@ -1,0 +1,132 @@
+#include "cpu/job.h"
+
+namespace onnxrnn::cpu {
+namespace {
+
+template <class T>
+CellOptions<T> cell_options(const Layer& layer, int direction,
+                            const std::array<View, kOperands>& views) {
+  CellOptions<T> options{};
+  bool usual = true;
+  const auto defaults = default_activations(layer.cell);
+  for (size_t i = 0; i < defaults.size(); ++i) {
+    const Activation& activation = layer.activations[direction][i];
+    options.functions[i] = {activation.kind, static_cast<T>(activation.alpha),
+                            static_cast<T>(activation.beta)};
+    usual = usual && activation.kind == defaults[i];
+  }
+  options.clip = static_cast<T>(layer.clip);
+  options.cell_clip = static_cast<T>(layer.cell_clip);
+  options.projection_clip = static_cast<T>(layer.projection_clip);
+  options.forget_bias = static_cast<T>(layer.forget_bias);
+  options.clipped = layer.clip != kNoClip;
+  options.cell_clipped = layer.cell_clip != kNoClip;
+  options.input_forget = layer.input_forget;
+  options.peepholes = views[kPeepholes].data != nullptr;
+  options.masked = views[kCellMask].data != nullptr;
+  options.gates_traced = views[kGates].data != nullptr;
+  options.cells_traced = views[kCells].data != nullptr;
+  options.plain = usual && !options.clipped && !options.cell_clipped && !options.input_forget &&
+                  !options.peepholes && !options.masked && !options.gates_traced;
+  return options;
+}
+
+template <class T>
+int64_t unit_width(const Problem& problem, const Machine& machine) {
+  return round_up(std::max(problem.sizes.hidden, problem.sizes.output),
+                  kernels_of<T>(machine).lanes);
+}
+
+}  // namespace
+
+int64_t record_size(const Problem& problem, const Machine& machine) {
+  const int saved = machine.kernels->single.cells[static_cast<int>(problem.layer.cell)].spec.saved;
+  return saved * (problem.wide ? unit_width<double> : unit_width<float>)(problem, machine);
+}
+
+Schedule::Schedule(const Problem& problem, Scratch& scratch) {
+  const int64_t count = problem.sizes.batch;
+  const std::span<Row> sorted(scratch.take<Row>({count}), count);
+  for (int64_t n = 0; n < count; ++n) {
+    sorted[n] = {n, problem.lengths.empty() ? problem.sizes.steps : problem.lengths[n]};
+    if (__builtin_add_overflow(real_steps, sorted[n].length, &real_steps)) real_steps = INT64_MAX;
+  }
+  if (!problem.lengths.empty()) {
+    std::ranges::sort(sorted, [](Row a, Row b) {
+      return a.length != b.length ? a.length > b.length : a.index < b.index;
+    });
+  }
+  rows = sorted;
+}
+
+template <class T>
+Job<T>::Job(const Problem& problem, const Machine& machine, int direction,
+            std::span<const Row> rows, int parts, Scratch& scratch)
+    : layer_(problem.layer),
+      sizes_(problem.sizes),
+      views_(problem.views[direction]),
+      kernels_(kernels_of<T>(machine)),
+      cell_(kernels_.cells[static_cast<int>(layer_.cell)]),
+      spec_(cell_.spec),
+      lanes_(kernels_.lanes),
+      reverse_(layer_.runs_backward(direction)),
+      rows_(rows),
+      batch_rows_((std::ssize(rows) + batches() - 1) / batches()),
+      width_(unit_width<T>(problem, machine)),
+      plane_row_(stride_for(width_)),
+      record_size_(spec_.saved * width_),
+      crew_(parts, scratch),
+      options_(cell_options<T>(layer_, direction, views_)),
+      constants_(scratch.take<T>({spec_.constants + 1, width_})),
+      planes_(scratch.take<T>({spec_.planes, batch_rows_, plane_row_})) {
+  if (problem.records != nullptr) {
+    records_ =
+        static_cast<T*>(problem.records) + direction * sizes_.steps * sizes_.batch * record_size_;
+  }
+}
+
+template <class T>
+void Job<T>::load_state(const View& state, const Batch& batch, Range rows, int64_t columns,
+                        T* target) const {
+  if (state.data != nullptr) {
+    kernels_.load(transfer(state, batch, rows, 0, {0, columns}, target, plane_row_));
+  } else {
+    std::fill_n(target + rows.begin * plane_row_, rows.size() * plane_row_, T{0});
+  }
+}
+
+template <class T>
+void Job<T>::fill_constants(int part) const {
+  static constexpr Row kOnlyRow{0, 1};
+  const Batch one{&kOnlyRow, 1, 0};
+  const Range units = share_of(sizes_.hidden, part);
+  const int64_t padded = whole_vectors(units.size());
+  for (int index = 0; index < spec_.constants; ++index) {
+    std::fill_n(constants_ + index * width_ + units.begin, padded, T{0});
+  }
+  T* const spare = constants_ + spec_.constants * width_;
+  for (const Term& term : spec_.terms) {
+    if (views_[term.operand].data == nullptr) continue;
+    const int64_t first = layer_.block_of(term.operand, term.gate) * sizes_.hidden;
+    kernels_.load(
+        transfer(advanced(views_[term.operand], 0, first), one, {0, 1}, 0, units, spare, 0));
+    kernels_.add_column_sums(spare + units.begin, 0, 1, padded,
+                             constants_ + term.constant * width_ + units.begin);
+  }
+}
+
+template <class T>
+Step<T> Job<T>::blank_step() const {
+  Step<T> step{};
+  step.options = &options_;
+  step.width = width_;
+  step.constants = constants_;
+  for (int index = 0; index < spec_.planes; ++index) step.planes[index] = plane(index);
+  step.plane_row = plane_row_;
+  return step;
+}
+
+template class Job<float>;
+template class Job<double>;
+
+}  // namespace onnxrnn::cpu

@@ -1,0 +1,187 @@
+#pragma once
+
+// What the forward and backward drivers share: one direction's sizes, options and buffers, and the
+// order in which its sequences and steps are taken.
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+#include "cpu/crew.h"
+#include "cpu/engine.h"
+#include "cpu/float_mode.h"
+#include "cpu/plan.h"
+#include "cpu/scratch.h"
+
+namespace onnxrnn::cpu {
+
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t size() const { return end - begin; }
+};
+
+inline int64_t round_up(int64_t size, int64_t multiple) {
+  return (size + multiple - 1) / multiple * multiple;
+}
+
+// One of `parts` nearly equal pieces of [0, size), cut at multiples of `grain`.
+inline Range piece_of(int64_t size, int part, int parts, int64_t grain = 1) {
+  if (parts == 1) return {0, size};
+  const int64_t grains = (size + grain - 1) / grain;
+  return {std::min(size, grains * part / parts * grain),
+          std::min(size, grains * (part + 1) / parts * grain)};
+}
+
+// `view` from a row and a column onward.
+inline View advanced(View view, int64_t rows, int64_t columns) {
+  if (view.data == nullptr) return view;
+  const int64_t bytes =
+      view.type == ElementType::Float32 ? 4 : (view.type == ElementType::Float64 ? 8 : 2);
+  view.data =
+      static_cast<std::byte*>(view.data) + (rows * view.row + columns * view.column) * bytes;
+  return view;
+}
+
+inline View transposed(View view) {
+  std::swap(view.row, view.column);
+  return view;
+}
+
+// The sequences, longest first, so that those still running at any step are a prefix.
+struct Schedule {
+  std::span<const Row> rows;
+  int64_t real_steps = 0;
+
+  Schedule(const Problem& problem, Scratch& scratch);
+};
+
+// Sequences that go through time together.
+struct Batch {
+  const Row* rows;
+  int64_t count;
+  int64_t first;  // its first sequence's place in the schedule
+
+  int64_t steps() const { return rows[0].length; }
+  int64_t running_at(int64_t step) const {
+    if (rows[count - 1].length > step) return count;
+    return std::partition_point(rows, rows + count, [&](Row row) { return row.length > step; }) -
+           rows;
+  }
+};
+
+// Consecutive steps of a batch whose rows, laid end to end, go through one product.
+struct Chunk {
+  Range steps;
+  int64_t rows = 0;
+};
+
+template <class T>
+const Kernels<T>& kernels_of(const Machine& machine) {
+  if constexpr (std::is_same_v<T, float>) {
+    return machine.kernels->single;
+  } else {
+    return machine.kernels->wide;
+  }
+}
+
+template <class T>
+class Job {
+ public:
+  const Crew& crew() const { return crew_; }
+
+ protected:
+  Job(const Problem& problem, const Machine& machine, int direction, std::span<const Row> rows,
+      int parts, Scratch& scratch);
+
+  // How many units a stage's pointwise part has, and how deep its product is.
+  int64_t units_of(int stage) const {
+    return stage == spec_.stages.count - 1 ? sizes_.output : sizes_.hidden;
+  }
+  int64_t depth_of(int stage) const { return stage == 0 ? sizes_.output : sizes_.hidden; }
+  int64_t whole_vectors(int64_t size) const { return round_up(size, lanes_); }
+  // A stride for rows of `size`: an odd number of cache lines, so that they use all the L1's sets.
+  static int64_t stride_for(int64_t size) {
+    constexpr int64_t kLine = 64 / sizeof(T);
+    return round_up(size, kLine) | kLine;
+  }
+  // Parts meet at cache lines, so that no two write to one.
+  Range share_of(int64_t units, int part) const {
+    return piece_of(units, part, crew_.parts(), 64 / sizeof(T));
+  }
+  // One gate's rows of a matrix among `views`, which are the operands or their gradients.
+  View gate_of(const std::array<View, kOperands>& views, Operand matrix, int gate) const {
+    return advanced(views[matrix], layer_.block_of(matrix, gate) * sizes_.hidden, 0);
+  }
+
+  int64_t batches() const { return (std::ssize(rows_) + kMaxRows - 1) / kMaxRows; }
+  // The job's sequences are every `every`th of the schedule, from `first` on.
+  Batch batch_at(int64_t index, int64_t first = 0, int64_t every = 1) const {
+    const int64_t begin = index * batch_rows_;
+    const int64_t count = std::min(std::ssize(rows_) - begin, batch_rows_);
+    return {rows_.data() + begin, count, first + begin * every};
+  }
+
+  // Between `columns` of `view` at one step and the same columns of `buffer`.
+  Transfer<T> transfer(const View& view, const Batch& batch, Range rows, int64_t step,
+                       Range columns, T* buffer, int64_t buffer_row) const {
+    return {.view = advanced(view, 0, columns.begin),
+            .rows = batch.rows + rows.begin,
+            .count = rows.size(),
+            .step = step,
+            .reverse = reverse_,
+            .columns = columns.size(),
+            .buffer = buffer + rows.begin * buffer_row + columns.begin,
+            .buffer_row = buffer_row,
+            .buffer_vector = lanes_};
+  }
+
+  T* plane(int index) const { return planes_ + index * batch_rows_ * plane_row_; }
+  // Fills some rows of a plane from a state, or with zeros when there is none.
+  void load_state(const View& state, const Batch& batch, Range rows, int64_t columns,
+                  T* target) const;
+  void fill_constants(int part) const;
+  // Everything of a Step that is the same for every step.
+  Step<T> blank_step() const;
+  T* records_at(const Batch& batch, int64_t step) const {
+    if (records_ == nullptr) return nullptr;
+    return records_ + (step * sizes_.batch + batch.first) * record_size_;
+  }
+
+  const Layer& layer_;
+  const Sizes<int64_t> sizes_;
+  const std::array<View, kOperands>& views_;
+  const Kernels<T>& kernels_;
+  const CellKernels<T>& cell_;
+  const CellSpec& spec_;
+  const int64_t lanes_;
+  const bool reverse_;
+  const std::span<const Row> rows_;
+  const int64_t batch_rows_;
+  const int64_t width_;
+  const int64_t plane_row_;
+  const int64_t record_size_;
+  const Crew crew_;
+  CellOptions<T> options_;
+  T* const constants_;
+  T* const planes_;
+  T* records_ = nullptr;
+};
+
+// Runs every part of every job. Jobs come direction by direction.
+template <class SomeJob>
+void run_jobs(const std::vector<SomeJob>& jobs, const Sharing& sharing, const Machine& machine) {
+  const int together = sharing.groups * (sharing.directions_apart ? 2 : 1);
+  const auto work = [&](int worker) {
+    const KernelFloatMode mode;
+    for (size_t index = worker / sharing.parts; index < jobs.size(); index += together) {
+      jobs[index].run(Crew::Member(jobs[index].crew(), worker % sharing.parts));
+    }
+  };
+  const int workers = together * sharing.parts;
+  workers == 1 ? work(0) : machine.run(workers, std::cref(work));
+}
+
+}  // namespace onnxrnn::cpu

@@ -1,0 +1,40 @@
+// Compiled once for each instruction set. Nothing here runs before the table is chosen.
+
+#include "cpu/kernels/kernels.h"
+
+#include "cpu/kernels/cells/gru.h"
+#include "cpu/kernels/cells/lstm.h"
+#include "cpu/kernels/cells/rnn.h"
+#include "cpu/kernels/cells/sru.h"
+#include "cpu/kernels/dot.h"
+#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/pack.h"
+#include "cpu/kernels/transfer.h"
+
+namespace onnxrnn::cpu::ONNXRNN_ISA {
+namespace {
+
+template <class T>
+constexpr Kernels<T> kernels() {
+  return {
+      .lanes = kLanes<T>,
+      .tile_vectors = kTileVectors.back(),
+      .multiply = multiply<T>,
+      .dot = dot<T>,
+      .pack = pack<T>,
+      .load = load_rows<T>,
+      .store = store_rows<T>,
+      .add = add_rows<T>,
+      .add_column_sums = add_column_sums<T>,
+      // In CellKind's order.
+      .cells = {cell_kernels<RnnCell, T>(), cell_kernels<GruCell, T>(),
+                cell_kernels<GruLinearBeforeResetCell, T>(), cell_kernels<LstmCell<false>, T>(),
+                cell_kernels<LstmCell<true>, T>(), cell_kernels<SruCell, T>()},
+  };
+}
+
+}  // namespace
+
+extern constinit const KernelSet kKernels{ONNXRNN_ISA_NAME, kernels<float>(), kernels<double>()};
+
+}  // namespace onnxrnn::cpu::ONNXRNN_ISA

@@ -1,0 +1,165 @@
+#pragma once
+
+// What the drivers see of the vectorised code: plain structs and a table of functions for each
+// instruction set. T is the type of the arithmetic, float or double. Strides count elements.
+
+#include <array>
+#include <cstdint>
+
+#include "core/layer.h"
+#include "cpu/kernels/cell_spec.h"
+
+namespace onnxrnn::cpu {
+
+enum class ElementType : uint8_t { Float32, Float64, Float16, BFloat16 };
+
+// One direction of an operand, in the caller's memory. An absent or empty one has no data.
+struct View {
+  void* data = nullptr;
+  ElementType type = ElementType::Float32;
+  int64_t time = 0;
+  int64_t row = 0;
+  int64_t column = 0;
+};
+
+// C (+)= A B, with B packed into panels: one vector wide, `depth` vectors long.
+template <class T>
+struct Product {
+  const T* a;  // [rows, depth]
+  int64_t a_row;
+  const T* b;  // [vectors, depth, lanes]
+  int64_t b_panel;
+  T* c;  // [rows, columns]
+  int64_t c_row;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  bool accumulate = false;
+  bool last_first = false;  // start at the end of B, which the previous call left in cache
+};
+
+// C = A W', on weights as the caller keeps them. W's rows are contiguous and at least a vector
+// long.
+template <class T>
+struct DotProduct {
+  const T* a;  // [rows, depth]
+  int64_t a_row;
+  View w;  // [units, depth]
+  T* c;    // [rows, vectors, lanes]
+  int64_t c_row;
+  int64_t c_vector;
+  int64_t rows;
+  int64_t units;
+  int64_t depth;
+  bool last_first = false;
+};
+
+// Copies source[k, j] to target[j / lanes, k, j % lanes], and zeroes the last vector's spare lanes.
+template <class T>
+struct Packing {
+  View source;  // [depth, width]
+  int64_t depth;
+  int64_t width;
+  T* target;
+  int64_t target_panel;
+  int64_t target_depth;
+};
+
+// One sequence of the batch.
+struct Row {
+  int64_t index;
+  int64_t length;
+};
+
+// Moves one step of some sequences between the caller's memory and a buffer of whole vectors.
+template <class T>
+struct Transfer {
+  View view;  // [time, row, column]
+  const Row* rows;
+  int64_t count;
+  int64_t step;
+  bool reverse;  // count steps from each sequence's end
+  int64_t columns;
+  T* buffer;  // [count, vectors, lanes]
+  int64_t buffer_row;
+  int64_t buffer_vector;
+};
+
+template <class T>
+struct Function {
+  ActivationKind kind;
+  T alpha;
+  T beta;
+};
+
+// The attributes of one direction.
+template <class T>
+struct CellOptions {
+  std::array<Function<T>, 3> functions;
+  T clip;
+  T cell_clip;
+  T projection_clip;
+  T forget_bias;
+  bool clipped;
+  bool cell_clipped;
+  bool input_forget;
+  bool peepholes;
+  bool masked;
+  bool gates_traced;  // every step's gates are an output
+  bool plain;         // default activations and none of the above
+  bool cells_traced;
+};
+
+// The pointwise part of one stage, over some rows and a range of hidden units.
+template <class T>
+struct Step {
+  const CellOptions<T>* options;
+  int64_t rows;
+  int64_t first_unit;  // a multiple of the lanes
+  int64_t end_unit;
+  int64_t width;                      // of one constant, saved value or gradient slot
+  const T* constants;                 // [constants, width]
+  std::array<T*, kMaxPlanes> planes;  // each [rows, units]
+  int64_t plane_row;
+  T* records;  // [rows, saved, width]; null in inference
+  int64_t record_row;
+
+  // Forward only.
+  const T* inputs;  // [rows, vectors, gates, lanes]
+  int64_t input_row;
+  const T* products;  // [rows, vectors from first_unit, stage's gates, lanes]
+  int64_t product_row;
+
+  // Backward only.
+  T* slots;  // [rows, slots, width]
+  int64_t slot_row;
+};
+
+template <class T>
+struct CellKernels {
+  CellSpec spec;
+  std::array<void (*)(const Step<T>&), kMaxStages> forward;
+  std::array<void (*)(const Step<T>&), kMaxStages> backward;
+};
+
+template <class T>
+struct Kernels {
+  int64_t lanes;
+  int64_t tile_vectors;  // how wide the tile for many rows is
+  void (*multiply)(const Product<T>&);
+  void (*dot)(const DotProduct<T>&);
+  void (*pack)(const Packing<T>&);
+  void (*load)(const Transfer<T>&);
+  void (*store)(const Transfer<T>&);
+  void (*add)(const Transfer<T>&);  // view += buffer; the view holds contiguous T
+  void (*add_column_sums)(const T* source, int64_t stride, int64_t rows, int64_t columns, T* sums);
+  std::array<CellKernels<T>, kCellKinds> cells;
+};
+
+struct KernelSet {
+  const char* name;
+  Kernels<float> single;
+  Kernels<double> wide;
+};
+
+}  // namespace onnxrnn::cpu

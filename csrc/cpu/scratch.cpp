@@ -1,0 +1,86 @@
+#include "cpu/scratch.h"
+
+#include <algorithm>
+#include <memory>
+#include <new>
+#include <vector>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace onnxrnn::cpu {
+namespace {
+
+constexpr size_t kLine = 64;
+
+// Under AddressSanitizer each array is an allocation of its exact size, so that overruns show.
+#ifdef ONNXRNN_EXACT_SCRATCH
+constexpr bool kPooled = false;
+#else
+constexpr bool kPooled = true;
+#endif
+// Slabs are whole huge pages, which spread packed weights evenly over the L2's sets.
+constexpr size_t kSlabAlignment = kPooled ? size_t{2} << 20 : kLine;
+
+struct Slab {
+  struct Release {
+    void operator()(std::byte* bytes) const {
+      ::operator delete(bytes, std::align_val_t{kSlabAlignment});
+    }
+  };
+  std::unique_ptr<std::byte, Release> bytes;
+  size_t size;
+  size_t used = 0;
+
+  explicit Slab(size_t capacity)
+      : bytes(static_cast<std::byte*>(::operator new(capacity, std::align_val_t{kSlabAlignment}))),
+        size(capacity) {
+#ifdef __linux__
+    if (kPooled) madvise(bytes.get(), size, MADV_HUGEPAGE);  // only advice: a refusal is harmless
+#endif
+  }
+};
+
+std::vector<Slab>& thread_slabs() {
+  thread_local std::vector<Slab> slabs;
+  return slabs;
+}
+
+size_t round_up(size_t size, size_t multiple) {
+  return (size + multiple - 1) / multiple * multiple;
+}
+
+}  // namespace
+
+Scratch::~Scratch() {
+  std::vector<Slab>& slabs = thread_slabs();
+  if (!kPooled || kept_bytes() > kMaxKeptScratch) slabs.clear();
+  for (Slab& slab : slabs) slab.used = 0;
+}
+
+size_t Scratch::kept_bytes() {
+  size_t total = 0;
+  for (const Slab& slab : thread_slabs()) total += slab.size;
+  return total;
+}
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): arrays die with the object
+void* Scratch::take_bytes(size_t bytes, std::initializer_list<int64_t> extents) {
+  for (const int64_t extent : extents) {
+    if (__builtin_mul_overflow(bytes, extent, &bytes) || bytes > SIZE_MAX / 4) {
+      throw std::bad_alloc();
+    }
+  }
+  std::vector<Slab>& slabs = thread_slabs();
+  if (!kPooled) return slabs.emplace_back(bytes).bytes.get();
+
+  bytes = round_up(std::max(bytes, size_t{1}), kLine);
+  const auto roomy =
+      std::ranges::find_if(slabs, [&](const Slab& slab) { return slab.size - slab.used >= bytes; });
+  Slab& slab = roomy != slabs.end() ? *roomy : slabs.emplace_back(round_up(bytes, kSlabAlignment));
+  slab.used += bytes;
+  return slab.bytes.get() + slab.used - bytes;
+}
+
+}  // namespace onnxrnn::cpu

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+
+namespace onnxrnn::cpu {
+
+// The most that a calling thread keeps between calls.
+inline constexpr size_t kMaxKeptScratch = size_t{64} << 20;
+
+// One call's uninitialised working memory. Its pages, never its contents, serve the thread's next
+// call, because a fresh page costs a fault. A thread has one Scratch at a time.
+class Scratch {
+ public:
+  Scratch() = default;
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  // An array whose size is the product of `extents`, on a cache line. Throws std::bad_alloc.
+  template <class Item>
+  Item* take(std::initializer_list<int64_t> extents) {
+    return static_cast<Item*>(take_bytes(sizeof(Item), extents));
+  }
+
+  static size_t kept_bytes();
+
+ private:
+  void* take_bytes(size_t bytes, std::initializer_list<int64_t> extents);
+};
+
+}  // namespace onnxrnn::cpu

@@ -1,0 +1,181 @@
+// Chooses how a call is differentiated.
+//
+//   plain CPU tensors            the fused forward keeps records for the fused backward
+//   traced or subclassed ones    the public operator, so that it stays one node in a saved graph;
+//                                its backward operator runs the layer again
+//   other devices                autograd follows the ATen operators
+//   tangents, second derivatives autograd follows the portable path
+
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+
+#include "ops/composite.h"
+#include "ops/cpu.h"
+
+namespace onnxrnn::ops {
+namespace {
+
+using at::Tensor;
+using torch::autograd::AutogradContext;
+
+bool is_tensor(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().defined();
+}
+
+bool has_tangent(const Tensor& tensor) {
+  return tensor.defined() && tensor._fw_grad(0).defined();
+}
+
+// Whether its memory can be read without going through the dispatcher.
+bool is_plain(const Tensor& tensor) {
+  return !tensor.defined() ||
+         !(at::isTensorSubclassLike(tensor) || tensor.is_neg() || tensor._is_zerotensor());
+}
+
+bool is_transformed(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::Batched,
+                                             c10::DispatchKey::FuncTorchBatched,
+                                             c10::DispatchKey::FuncTorchGradWrapper});
+  return has_tangent(tensor) || (tensor.defined() && tensor.key_set().has_any(kTransforms));
+}
+
+void run_below_autograd(const Invocation& invocation, torch::jit::Stack& stack) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  invocation.op.redispatchBoxed(invocation.keys & c10::after_ADInplaceOrView_keyset, &stack);
+}
+
+struct LayerFunction : torch::autograd::Function<LayerFunction> {
+  // `inputs` are the invocation's tensors, in order.
+  static Tensors forward(AutogradContext* context, at::TensorList inputs,
+                         const Invocation* invocation, bool fused) {
+    Tensors results;
+    Tensor records;
+    if (fused) {
+      results = fused_forward(invocation->parse(), invocation->namer(), &records);
+    } else {
+      torch::jit::Stack stack = invocation->arguments().vec();
+      run_below_autograd(*invocation, stack);
+      for (c10::IValue& result : stack) results.push_back(std::move(result).toTensor());
+    }
+
+    std::vector<c10::IValue> attributes;
+    int64_t tensors = 0;
+    for (const c10::IValue& argument : invocation->arguments()) {
+      if (is_tensor(argument)) tensors |= int64_t{1} << attributes.size();
+      attributes.push_back(argument.isTensor() ? c10::IValue() : argument);
+    }
+    context->saved_data["call"] =
+        c10::ivalue::Tuple::create(std::string(invocation->definition.name), tensors,
+                                   c10::ivalue::Tuple::create(std::move(attributes)));
+    Tensors saved = inputs.vec();
+    saved.push_back(records);
+    context->save_for_backward(std::move(saved));
+    context->set_materialize_grads(false);
+    return results;
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& grad_outputs) {
+    const auto& call = context->saved_data["call"].toTupleRef().elements();
+    const Definition& definition = definition_named(call[0].toStringRef());
+    std::vector<c10::IValue> arguments = call[2].toTupleRef().elements().vec();
+    const Tensors saved = context->get_saved_variables();
+    int64_t needed = 0;
+    std::vector<size_t> needed_inputs;
+    for (size_t index = 0, input = 0; index < arguments.size(); ++index) {
+      if (!is_needed(call[1].toInt(), index)) continue;
+      arguments[index] = saved[input];
+      if (context->needs_input_grad(input)) {
+        needed |= int64_t{1} << index;
+        needed_inputs.push_back(input);
+      }
+      ++input;
+    }
+
+    const Tensors gradients = reporting_as(definition.name, [&] {
+      return gradients_of(definition, arguments, saved, grad_outputs, needed);
+    });
+    Tensors all(saved.size() + 1);  // the inputs, then forward's two other arguments
+    for (size_t i = 0; i < gradients.size(); ++i) all[needed_inputs[i]] = gradients[i];
+    return all;
+  }
+
+  static Tensors gradients_of(const Definition& definition, Arguments arguments,
+                              const Tensors& saved, const Tensors& grad_outputs, int64_t needed) {
+    const Namer name_of = [&](int index) {
+      return find_operator(definition.name).schema().arguments()[index].name();
+    };
+    if (at::GradMode::is_enabled() || std::ranges::any_of(grad_outputs, is_transformed)) {
+      return gradients_through(portable_forward, definition.parse(arguments), name_of, grad_outputs,
+                               needed);
+    }
+    if (saved.back().defined() && std::ranges::all_of(saved, is_plain) &&
+        std::ranges::all_of(grad_outputs, is_plain)) {
+      return fused_backward(definition.parse(arguments), name_of, saved.back(), grad_outputs,
+                            needed);
+    }
+    c10::List<std::optional<Tensor>> given;
+    for (const Tensor& gradient : grad_outputs) {
+      given.push_back(gradient.defined() ? std::optional(gradient) : std::nullopt);
+    }
+    torch::jit::Stack stack{given, needed};
+    stack.insert(stack.end(), arguments.begin(), arguments.end());
+    const at::AutoDispatchBelowADInplaceOrView below;
+    find_operator(backward_name(definition)).callBoxed(stack);
+    return stack[0].toTensorVector();
+  }
+};
+
+void forward_kernel(const Invocation& invocation) {
+  bool requires_grad = false;
+  for (const c10::IValue& argument : invocation.arguments()) {
+    if (!is_tensor(argument)) continue;
+    if (has_tangent(argument.toTensor())) {
+      return invocation.finish(portable_forward(invocation.parse(), invocation.namer()));
+    }
+    requires_grad = requires_grad || argument.toTensor().requires_grad();
+  }
+  if (!requires_grad || !at::GradMode::is_enabled()) {
+    return run_below_autograd(invocation, invocation.stack);
+  }
+
+  Tensors inputs;
+  for (const c10::IValue& argument : invocation.arguments()) {
+    if (is_tensor(argument)) inputs.push_back(argument.toTensor());
+  }
+  const bool plain = std::ranges::all_of(inputs, is_plain);
+  const bool on_cpu = inputs[0].is_cpu() && !route_is_forced();
+  // With nothing to compute, the ATen operators would leave the results outside the graph.
+  if (plain && !on_cpu && inputs[0].numel() > 0) {
+    return invocation.finish(device_forward(invocation.parse(), invocation.namer()));
+  }
+  invocation.finish(LayerFunction::apply(at::TensorList(inputs), &invocation, plain && on_cpu));
+}
+
+// A traced graph holds the backward operator itself, and may be differentiated in turn.
+void backward_kernel(const Invocation& invocation) {
+  Tensors tensors = invocation.grad_outputs();
+  for (const c10::IValue& argument : invocation.arguments()) {
+    if (is_tensor(argument)) tensors.push_back(argument.toTensor());
+  }
+  const auto differentiated = [](const Tensor& tensor) {
+    return has_tangent(tensor) ||
+           (at::GradMode::is_enabled() && tensor.defined() && tensor.requires_grad());
+  };
+  if (std::ranges::none_of(tensors, differentiated)) {
+    return run_below_autograd(invocation, invocation.stack);
+  }
+  const Call call = invocation.parse();
+  check_backward(call, invocation.namer(), invocation.grad_outputs(), invocation.needed());
+  invocation.finish(gradients_through(portable_forward, call, invocation.namer(),
+                                      invocation.grad_outputs(), invocation.needed()));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(onnxrnn, Autograd, library) {
+  register_kernels(library, forward_kernel, backward_kernel);
+}
+
+}  // namespace onnxrnn::ops

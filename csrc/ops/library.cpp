@@ -1,0 +1,28 @@
+// Declares the operators. Each dispatch key's kernels have a file of their own.
+
+#include "ops/composite.h"
+#include "ops/registration.h"
+
+namespace onnxrnn::ops {
+
+TORCH_LIBRARY(onnxrnn, library) {
+  const std::vector<at::Tag> compliant{at::Tag::pt2_compliant_tag};
+  for (const Definition& definition : definitions()) {
+    library.def(
+        c10::str(definition.name, "(", definition.parameters, ") -> (", definition.results, ")")
+            .c_str(),
+        compliant);
+    library.def(c10::str(backward_name(definition), "(Tensor?[] grad_outputs, int needed, ",
+                         definition.parameters, ") -> Tensor[]")
+                    .c_str(),
+                compliant);
+  }
+  library.def(
+      "inference_lstm(Tensor[] input_list, int num_layers, bool has_biases, bool batch_first, "
+      "bool bidirectional) -> (Tensor output, Tensor hidden, Tensor cell)",
+      compliant);
+  library.def("_checked_lengths(Tensor lengths, SymInt steps, str name) -> Tensor", compliant);
+  library.def("_force_route(str route) -> ()", force_route);
+}
+
+}  // namespace onnxrnn::ops

@@ -1,0 +1,26 @@
+#pragma once
+
+// The layers from ATen operators: any device, and any derivative that PyTorch can take.
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <bitset>
+
+#include "core/layer.h"
+
+namespace onnxrnn::portable {
+
+// One direction's operands, in the shapes that Operand lists. An absent one is undefined.
+using Tensors = std::array<at::Tensor, kOperands>;
+using Directions = std::array<Tensors, 2>;
+using OperandSet = std::bitset<kOperands>;
+
+// Fills in the `wanted` outputs, step by step.
+void run_steps(const Layer& layer, Directions& operands, OperandSet wanted);
+
+// Whether ATen's own lstm, gru, rnn_tanh or rnn_relu, and so cuDNN, can compute this.
+bool aten_can_express(const Layer& layer, const Directions& operands, OperandSet wanted);
+void run_aten(const Layer& layer, Directions& operands);
+
+}  // namespace onnxrnn::portable
