@@ -1,7 +1,8 @@
 """Whole ONNX models as PyTorch modules."""
 
 from ._convert import convert
+from ._shapes import infer_shapes
 from ._torchscript import to_torchscript
 from ._verify import verify
 
-__all__ = ["convert", "to_torchscript", "verify"]
+__all__ = ["convert", "infer_shapes", "to_torchscript", "verify"]
