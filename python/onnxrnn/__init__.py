@@ -3,20 +3,23 @@
 import importlib as _importlib
 import typing as _typing
 
-from onnxrnn import _library
+from onnxrnn import _library, nn
 from onnxrnn._functional import gru, lstm, rnn
 from onnxrnn._library import build_info, library_path
+from onnxrnn.nn._accelerate import accelerate
 
 if _typing.TYPE_CHECKING:
     from onnxrnn.models import convert, infer_shapes, to_onnx, to_torchscript, verify
 
 __all__ = [
+    "accelerate",
     "build_info",
     "convert",
     "gru",
     "infer_shapes",
     "library_path",
     "lstm",
+    "nn",
     "rnn",
     "to_onnx",
     "to_torchscript",

@@ -1,0 +1,131 @@
+"""Swaps the layers into an existing model."""
+
+import inspect
+import types
+import warnings
+from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
+from torch.nn.utils import parametrize
+
+from onnxrnn.nn._layers import GRU, LSTM, RNN
+from onnxrnn.nn._stack import Stack
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+_REPLACEMENTS: dict[type, type[Stack]] = {torch.nn.LSTM: LSTM, torch.nn.GRU: GRU, torch.nn.RNN: RNN}
+_NAMES = {original.__name__ for original in _REPLACEMENTS}
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def accelerate(model: Model) -> Model:
+    """Turn every `torch.nn.LSTM`, `GRU` and `RNN` in `model` into `onnxrnn.nn`'s, in place.
+
+    Each layer stays the same object and only changes class, so its Parameters, hooks, training
+    flag and every reference to it are kept. A layer that might then behave differently is left as
+    it is, with a warning that says why.
+
+    Args:
+        model: Any module. It may itself be a recurrent layer.
+
+    Returns:
+        `model`.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    for name, layer in model.named_modules():
+        if not _is_recurrent(layer) or isinstance(layer, Stack):
+            continue
+        obstacle = _obstacle_in(layer) or _obstacle_around(layer, model)
+        if obstacle:
+            place = f"'{name}'" if name else "the model"
+            warnings.warn(f"onnxrnn.accelerate left {place} as it is: {obstacle}", stacklevel=2)
+        else:
+            _change_class(layer)
+    return model
+
+
+def _is_recurrent(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.RNNBase) or _is_scripted(module) or _is_quantized(module)
+
+
+def _is_scripted(module: torch.nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.jit") and module.original_name in _NAMES
+
+
+def _is_quantized(module: torch.nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.ao") and type(module).__name__ in _NAMES
+
+
+def _original_class(layer: torch.nn.Module) -> type | None:
+    return next((original for original in _REPLACEMENTS if isinstance(layer, original)), None)
+
+
+def _added_classes(layer: torch.nn.Module) -> list[type]:
+    """The layer's classes that are the user's own."""
+    own = parametrize.type_before_parametrizations(layer)
+    inherited = (_original_class(layer) or torch.nn.RNNBase).__mro__
+    return [cls for cls in own.__mro__ if cls not in inherited]
+
+
+def _obstacle_in(layer: torch.nn.Module) -> str | None:
+    if _is_scripted(layer):
+        return "it is TorchScript; accelerate the model before scripting or tracing it"
+    if _is_quantized(layer):
+        return "it is quantized"
+    if _original_class(layer) is None:
+        return f"{type(layer).__name__} is not an LSTM, GRU or RNN"
+    if "forward" in vars(layer):
+        return "its forward has been replaced"
+    for cls in _added_classes(layer):
+        for name, member in vars(cls).items():
+            if name != "__init__" and (callable(member) or not name.startswith("__")):
+                return f"its class {cls.__name__} has its own {name}"
+    for name, parameter in layer.named_parameters():
+        if type(parameter) is not torch.nn.Parameter:
+            return f"its {name} is a {type(parameter).__name__}, not a plain Parameter"
+        if parameter.dtype not in _DTYPES:
+            return f"its {name} has dtype {parameter.dtype}"
+    return None
+
+
+def _obstacle_around(layer: torch.nn.Module, model: torch.nn.Module) -> str | None:
+    """Finds a `forward` above the layer that asks for its class, and would get another answer."""
+    lost = {cls.__name__ for cls in (*_added_classes(layer), _original_class(layer)) if cls}
+    for owner in model.modules():
+        if owner is layer or layer not in owner.modules():
+            continue
+        for code in _code_behind(type(owner), "forward", set()):
+            names = set(code.co_names)
+            if names & lost and names & {"isinstance", "type", "__class__"}:
+                return (
+                    f"{code.co_qualname} seems to test for the class {min(names & lost)}, which "
+                    "the layer would no longer be; test its `mode` instead"
+                )
+    return None
+
+
+def _code_behind(cls: type, method: str, seen: set[str]) -> Iterator[types.CodeType]:
+    """The code of a method, of what is nested in it, and of the other methods that it names."""
+    seen.add(method)
+    members = [vars(base).get(method) for base in cls.__mro__ if base is not torch.nn.Module]
+    functions = [member.fget if isinstance(member, property) else member for member in members]
+    unwrapped = [inspect.unwrap(function) for function in functions if callable(function)]
+    pending = [function.__code__ for function in unwrapped if inspect.isfunction(function)]
+    while pending:
+        code = pending.pop()
+        yield code
+        pending += filter(inspect.iscode, code.co_consts)
+        for name in code.co_names:
+            if name not in seen:
+                yield from _code_behind(cls, name, seen)
+
+
+def _change_class(layer: torch.nn.Module) -> None:
+    replacement: type = next(new for old, new in _REPLACEMENTS.items() if isinstance(layer, old))
+    if parametrize.is_parametrized(layer):
+        # The weights are properties of a class that torch made for this one module.
+        replacement = type(type(layer).__name__, (replacement,), dict(vars(type(layer))))
+    layer.__class__ = replacement
+    vars(layer).pop("__overloads__", None)  # left by an earlier torch.jit.script

@@ -1,0 +1,228 @@
+"""The three layers: their constructors, their calls and their operators."""
+
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+from torch._jit_internal import _overload_method
+from torch.nn.utils.rnn import PackedSequence
+
+from onnxrnn.nn._stack import Results, ReverseWeights, Stack, Weights, belongs_to_cudnn
+
+
+def _check_types(layer: Stack, hx: Any, lengths: Any) -> None:
+    if lengths is not None and not isinstance(lengths, Tensor):
+        raise TypeError(f"lengths must be a Tensor, got {type(lengths).__name__}")
+    if hx is None:
+        return
+    if layer.mode != "LSTM":
+        if not isinstance(hx, Tensor):
+            raise TypeError(f"hx must be a Tensor, got {type(hx).__name__}")
+    elif not isinstance(hx, (tuple, list)):
+        raise TypeError(f"hx must be a pair of Tensors (h_0, c_0), got {type(hx).__name__}")
+    elif len(hx) != 2 or not (isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor)):
+        items = ", ".join(type(item).__name__ for item in hx)
+        raise TypeError(f"hx must be a pair of Tensors (h_0, c_0), got ({items})")
+
+
+class LSTM(Stack):
+    """`torch.nn.LSTM`, with the same arguments, parameters and results.
+
+    Beyond it, `forward` takes `lengths`: one int32 or int64 in [0, T] for each row of a padded
+    batch, in any order. The output is 0 past a row's length, and the final states are those at its
+    length, or 0 if that is 0.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = (num_layers, bias, batch_first, dropout, bidirectional, proj_size)
+        super().__init__("LSTM", input_size, hidden_size, *options, device=device, dtype=dtype)
+
+    # torch.nn.LSTM.forward calls these, and so do some models.
+    check_forward_args = torch.nn.LSTM.check_forward_args  # type: ignore[assignment]
+    get_expected_cell_size = torch.nn.LSTM.get_expected_cell_size
+    permute_hidden = torch.nn.LSTM.permute_hidden  # type: ignore[assignment]
+
+    @overload  # type: ignore[misc]
+    @_overload_method
+    def forward(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        pass
+
+    @overload
+    @_overload_method
+    def forward(
+        self,
+        input: PackedSequence,
+        hx: tuple[Tensor, Tensor] | None = None,
+        lengths: Tensor | None = None,
+    ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:
+        pass
+
+    def forward(  # type: ignore[misc]
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """Returns the output, packed if the input is, and (h_n, c_n)."""
+        if not torch.jit.is_scripting():
+            _check_types(self, hx, lengths)
+            if belongs_to_cudnn(input) and lengths is None:
+                return torch.nn.LSTM.forward(self, input, hx)  # type: ignore[call-overload]
+        h = None if hx is None else hx[0]
+        c = None if hx is None else hx[1]
+        if isinstance(input, PackedSequence):
+            output, h_n, c_n = self._run_packed(input, h, c, lengths)
+        else:
+            output, h_n, c_n = self._run_tensor(input, h, c, lengths)
+        assert c_n is not None
+        return output, (h_n, c_n)
+
+    def _run_layer(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        h: Tensor | None,
+        c: Tensor | None,
+        forward: Weights,
+        reverse: ReverseWeights,
+        batch_first: bool,
+    ) -> Results:
+        return torch.ops.onnxrnn.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first)
+
+
+class GRU(Stack):
+    """`torch.nn.GRU`, with the same arguments, parameters and results, and `lengths` as in LSTM."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = (num_layers, bias, batch_first, dropout, bidirectional)
+        super().__init__("GRU", input_size, hidden_size, *options, device=device, dtype=dtype)
+
+    @overload  # type: ignore[misc]
+    @_overload_method
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        pass
+
+    @overload
+    @_overload_method
+    def forward(
+        self, input: PackedSequence, hx: Tensor | None = None, lengths: Tensor | None = None
+    ) -> tuple[PackedSequence, Tensor]:
+        pass
+
+    def forward(  # type: ignore[misc]
+        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the output, packed if the input is, and h_n."""
+        if not torch.jit.is_scripting():
+            _check_types(self, hx, lengths)
+            if belongs_to_cudnn(input) and lengths is None:
+                return torch.nn.GRU.forward(self, input, hx)  # type: ignore[call-overload]
+        if isinstance(input, PackedSequence):
+            return self._run_packed(input, hx, None, lengths)[:2]
+        else:
+            return self._run_tensor(input, hx, None, lengths)[:2]
+
+    def _run_layer(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        h: Tensor | None,
+        c: Tensor | None,
+        forward: Weights,
+        reverse: ReverseWeights,
+        batch_first: bool,
+    ) -> Results:
+        y, h_n = torch.ops.onnxrnn.nn_gru(x, lengths, h, *forward[:4], *reverse[:4], batch_first)
+        return y, h_n, None
+
+
+class RNN(Stack):
+    """`torch.nn.RNN`, with the same arguments, parameters and results, and `lengths` as in LSTM."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
+        mode = f"RNN_{nonlinearity.upper()}"
+        options = (num_layers, bias, batch_first, dropout, bidirectional)
+        super().__init__(mode, input_size, hidden_size, *options, device=device, dtype=dtype)
+        self.nonlinearity = nonlinearity
+
+    @overload  # type: ignore[misc]
+    @_overload_method
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        pass
+
+    @overload
+    @_overload_method
+    def forward(
+        self, input: PackedSequence, hx: Tensor | None = None, lengths: Tensor | None = None
+    ) -> tuple[PackedSequence, Tensor]:
+        pass
+
+    def forward(  # type: ignore[misc]
+        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the output, packed if the input is, and h_n."""
+        if not torch.jit.is_scripting():
+            _check_types(self, hx, lengths)
+            if belongs_to_cudnn(input) and lengths is None:
+                return torch.nn.RNN.forward(self, input, hx)  # type: ignore[call-overload]
+        if isinstance(input, PackedSequence):
+            return self._run_packed(input, hx, None, lengths)[:2]
+        else:
+            return self._run_tensor(input, hx, None, lengths)[:2]
+
+    def _run_layer(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        h: Tensor | None,
+        c: Tensor | None,
+        forward: Weights,
+        reverse: ReverseWeights,
+        batch_first: bool,
+    ) -> Results:
+        # As in torch.nn, `mode` decides, whatever `nonlinearity` is later set to.
+        nonlinearity = "relu" if self.mode == "RNN_RELU" else "tanh"
+        y, h_n = torch.ops.onnxrnn.nn_rnn(
+            x, lengths, h, *forward[:4], *reverse[:4], batch_first, nonlinearity
+        )
+        return y, h_n, None

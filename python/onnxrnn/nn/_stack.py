@@ -1,0 +1,200 @@
+"""What the three layers share: checks, weights, and the loop over layers.
+
+TorchScript compiles all of this but the `torch.jit.is_scripting()` branches that it does not take.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from onnxrnn.nn._packing import packed_rows, unpack
+
+# One direction's weight_ih, weight_hh, bias_ih, bias_hh and weight_hr.
+Weights = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
+# The same for a reverse direction, which may be absent.
+ReverseWeights = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+# The output, the final h and, for an LSTM, the final c.
+Results = tuple[Tensor, Tensor, Tensor | None]
+
+
+def _check_state(name: str, state: Tensor, expected: list[int], letter: str) -> None:
+    if list(state.shape) != expected:
+        batch = "N, " if len(expected) == 3 else ""
+        raise RuntimeError(
+            f"{name} must have shape [D*num_layers, {batch}{letter}] = {expected}, "
+            f"got {list(state.shape)}"
+        )
+
+
+def _rows_of(state: Tensor | None, start: int, count: int) -> Tensor | None:
+    return None if state is None else state[start : start + count]
+
+
+def _with_batch(state: Tensor | None) -> Tensor | None:
+    return None if state is None else state.unsqueeze(1)
+
+
+def _dropout(x: Tensor, p: float, batch_first: bool, rows: Tensor | None) -> Tensor:
+    """Draws in torch.nn's order, by time and without padding, so a seed drops the same units."""
+    if rows is not None:
+        kept = torch.dropout(packed_rows(x, rows), p, True)
+        return x.flatten(0, 1).index_copy(0, rows, kept).view_as(x)
+    if batch_first:
+        return torch.dropout(x.transpose(0, 1).contiguous(), p, True).transpose(0, 1)
+    return torch.dropout(x, p, True)
+
+
+def belongs_to_cudnn(input: Any) -> bool:
+    """Whether torch.nn's own call is the best: it runs all layers at once on flattened weights."""
+    data = input.data if isinstance(input, PackedSequence) else input
+    if not isinstance(data, Tensor):
+        raise TypeError(f"input must be a Tensor or a PackedSequence, got {type(input).__name__}")
+    return (
+        data.is_cuda
+        and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and data.numel() > 0
+    )
+
+
+class Stack(torch.nn.RNNBase):
+    """The base of the layers.
+
+    They cannot derive from `torch.nn.LSTM`, `GRU` or `RNN`: `torch.compile` refuses to trace any
+    instance of those. They hold no state beyond those classes', so `accelerate` only changes a
+    module's class.
+    """
+
+    def _run_layer(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        h: Tensor | None,
+        c: Tensor | None,
+        forward: Weights,
+        reverse: ReverseWeights,
+        batch_first: bool,
+    ) -> Results:
+        raise NotImplementedError
+
+    def _run_tensor(
+        self, input: Tensor, h: Tensor | None, c: Tensor | None, lengths: Tensor | None
+    ) -> Results:
+        rank = input.dim()
+        if rank != 3 and rank != 2:
+            layout = "[N, T, I]" if self.batch_first else "[T, N, I]"
+            raise ValueError(f"input must be {layout} or [T, I], got shape {list(input.shape)}")
+        self._check(input, h, c, 0 if self.batch_first else 1)
+        if rank == 3:
+            return self._run_layers(input, lengths, h, c, self.batch_first, None)
+        if lengths is not None and lengths.dim() == 0:
+            lengths = lengths.unsqueeze(0)
+        y, h_n, c_n = self._run_layers(
+            input.unsqueeze(1), lengths, _with_batch(h), _with_batch(c), False, None
+        )
+        return y.squeeze(1), h_n.squeeze(1), None if c_n is None else c_n.squeeze(1)
+
+    def _run_packed(
+        self, input: PackedSequence, h: Tensor | None, c: Tensor | None, lengths: Tensor | None
+    ) -> tuple[PackedSequence, Tensor, Tensor | None]:
+        if lengths is not None:
+            raise ValueError("lengths must be None for a PackedSequence, which holds its own")
+        if input.data.dim() != 2:
+            raise RuntimeError(f"input.data must be [rows, I], got shape {list(input.data.shape)}")
+        padded, own_lengths, rows = unpack(input)
+        self._check(padded, h, c, 1)
+        y, h_n, c_n = self._run_layers(padded, own_lengths, h, c, False, rows)
+        output = PackedSequence(
+            packed_rows(y, rows), input.batch_sizes, input.sorted_indices, input.unsorted_indices
+        )
+        return output, h_n, c_n
+
+    def _check(self, x: Tensor, h: Tensor | None, c: Tensor | None, batch_axis: int) -> None:
+        if torch.jit.is_tracing():  # it warns of every comparison of sizes
+            return
+        shape = x.shape
+        if shape[-1] != self.input_size:
+            raise RuntimeError(
+                f"input's last dimension must be input_size, {self.input_size}, got {shape[-1]}"
+            )
+        if h is None and c is None:
+            return
+        count = 2 * self.num_layers if self.bidirectional else self.num_layers
+        expected = [count, shape[batch_axis], 0] if len(shape) == 3 else [count, 0]
+        expected[-1] = self.hidden_size
+        if c is not None:
+            _check_state("c_0", c, expected, "hidden_size")
+        if self.proj_size > 0:
+            expected[-1] = self.proj_size
+        if h is not None:
+            _check_state("h_0", h, expected, "proj_size" if self.proj_size > 0 else "hidden_size")
+
+    def _run_layers(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        h: Tensor | None,
+        c: Tensor | None,
+        batch_first: bool,
+        rows: Tensor | None,
+    ) -> Results:
+        directions = 2 if self.bidirectional else 1
+        absent: ReverseWeights = (None, None, None, None, None)
+        if self.num_layers == 1:
+            reverse = self._weights(1) if self.bidirectional else absent
+            return self._run_layer(x, lengths, h, c, self._weights(0), reverse, batch_first)
+
+        all_h: list[Tensor] = []
+        all_c: list[Tensor] = []
+        for first in range(0, self.num_layers * directions, directions):
+            if first > 0 and self.training and self.dropout > 0:
+                x = _dropout(x, self.dropout, batch_first, rows)
+            x, h_n, c_n = self._run_layer(
+                x,
+                lengths,
+                _rows_of(h, first, directions),
+                _rows_of(c, first, directions),
+                self._weights(first),
+                self._weights(first + 1) if self.bidirectional else absent,
+                batch_first,
+            )
+            all_h.append(h_n)
+            if c_n is not None:
+                all_c.append(c_n)
+        return x, torch.cat(all_h), torch.cat(all_c) if len(all_c) > 0 else None
+
+    def _weights(self, index: int) -> Weights:
+        """The weights of one direction of one layer, which are counted as the states are."""
+        names = self._all_weights[index]
+        if torch.jit.is_scripting():
+            own = self._flat_weights[index * len(names) : (index + 1) * len(names)]
+        else:
+            own = self._look_up(names)
+        projection = own[-1] if self.proj_size > 0 else None
+        if self.bias:
+            return own[0], own[1], own[2], own[3], projection
+        return own[0], own[1], None, None, projection
+
+    def _look_up(self, names: list[str]) -> list[Any]:
+        # On every call: pruning, parametrizations and functional_call all replace the tensors.
+        parameters = self._parameters
+        return [parameters[name] if name in parameters else getattr(self, name) for name in names]
+
+    def __prepare_scriptable__(self) -> "Stack":
+        computed = [name for name in self._flat_weights_names if name not in self._parameters]
+        if computed:
+            raise RuntimeError(
+                f"cannot script a layer whose {computed[0]} is not a Parameter, as the script would"
+                " keep today's value: remove its parametrization, weight norm or pruning, or trace"
+            )
+        self._flat_weights = self._look_up(self._flat_weights_names)
+        if sys._getframe(2).f_code.co_name != "call_prepare_scriptable_func":
+            return self
+        # This layer is the root of the script, where overloads would leave it with no `forward`.
+        # TorchScript finds them by the class's name, so under another it compiles the Tensor form.
+        root: Stack = object.__new__(type(f"Scripted{type(self).__name__}", (type(self),), {}))
+        vars(root).update(vars(self))
+        vars(root).pop("__overloads__", None)
+        return root
