@@ -1,0 +1,45 @@
+"""The translations as `torch.onnx.export(..., dynamo=True)` calls them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from onnxscript import ir, opset18
+
+from .graph import Graph, Value
+from .nodes import TRANSLATIONS
+
+
+class _RecordedGraph(Graph):
+    """The exporter records each call of an onnxscript operator, and converts the opset later."""
+
+    opset = opset18.version
+
+    def node(self, op_type: str, *inputs: Value | None, outputs: int = 1, **attributes: Any) -> Any:
+        return getattr(opset18, op_type)(*inputs, **attributes)
+
+    def constant(self, tensor: torch.Tensor) -> Value:
+        return self.node("Constant", value=ir.tensor(tensor.numpy()))
+
+    def dtype(self, argument: Value) -> int | None:
+        return argument.dtype
+
+    def last_size(self, argument: Value) -> int | None:
+        size = argument.shape[-1] if argument.shape else None
+        return size if isinstance(size, int) else None
+
+
+def translation_table() -> dict[Any, Callable[..., Any]]:
+    operators = {name: getattr(torch.ops.onnxrnn, name).default for name in TRANSLATIONS}
+    return {operator: _translation(name, operator) for name, operator in operators.items()}
+
+
+def _translation(name: str, operator: Any) -> Callable[..., Any]:
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+
+    def translate(*args: Any, **kwargs: Any) -> Any:
+        arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        return tuple(TRANSLATIONS[name](_RecordedGraph(), arguments))
+
+    translate.__name__ = translate.__qualname__ = f"onnxrnn_{name}"  # for the exporter's messages
+    return translate
