@@ -3,7 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
-from onnxrnn import _library, nn
+from onnxrnn import _library, nd4j, nn
+from onnxrnn._export import hooks as _export_hooks
+from onnxrnn._export import onnx_translation_table
 from onnxrnn._functional import gru, lstm, rnn
 from onnxrnn._library import build_info, library_path
 from onnxrnn.nn._accelerate import accelerate
@@ -19,7 +21,9 @@ __all__ = [
     "infer_shapes",
     "library_path",
     "lstm",
+    "nd4j",
     "nn",
+    "onnx_translation_table",
     "rnn",
     "to_onnx",
     "to_torchscript",
@@ -28,6 +32,7 @@ __all__ = [
 __version__: str = _library._built_with.VERSION
 
 _library.load()
+_export_hooks.install()
 
 # These need onnx, so they load on first use.
 _LAZY_PACKAGES = ("importers", "models")
