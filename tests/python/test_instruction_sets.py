@@ -13,6 +13,7 @@ NUMERICAL_TEST_FILES = [
     "test_onnx_parity.py",
     "test_semantics.py",
     "test_tensors.py",
+    "training/test_fused_backward.py",
 ]
 
 # Each instruction set, from the oldest, with the ATEN_CPU_CAPABILITY that selects it.
@@ -38,7 +39,7 @@ def test_numerical_tests_pass_on(name, request):
         pytest.skip(f"this run is itself on {name}")
     if order.index(name) > order.index(in_use):
         pytest.skip(f"{name} is not available")
-    files = [request.path.with_name(file) for file in NUMERICAL_TEST_FILES]
+    files = [request.path.parent / file for file in NUMERICAL_TEST_FILES]
     assert " passed" in run_python(
         "-c", RERUN, name, *files, ATEN_CPU_CAPABILITY=CAPABILITIES[name]
     )
