@@ -15,13 +15,13 @@ def unpack(packed: PackedSequence) -> tuple[Tensor, Tensor, Tensor]:
     lengths = active.sum(0)
     time, column = active.nonzero().to(data.device).unbind(1)
     if not torch.jit.is_tracing():
+        if bool((batch_sizes[1:] > batch_sizes[:-1]).any()):
+            raise ValueError(f"input.batch_sizes must never increase, got {batch_sizes}")
         if time.size(0) != data.size(0):
             raise ValueError(
                 f"input.data must have sum(input.batch_sizes) = {time.size(0)} rows, "
                 f"got {data.size(0)}"
             )
-        if bool((batch_sizes[1:] > batch_sizes[:-1]).any()):
-            raise ValueError(f"input.batch_sizes must never increase, got {batch_sizes}")
     if sorted_indices is not None and unsorted_indices is not None:
         column = sorted_indices.index_select(0, column)
         lengths = lengths.index_select(0, unsorted_indices.cpu())
