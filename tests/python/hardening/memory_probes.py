@@ -1,8 +1,9 @@
-"""Measurements that need a process of their own. Run as a module, it prints them as JSON."""
+"""Measurements that need a process of their own. `main` prints them as JSON."""
 
 import json
 import resource
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -43,8 +44,8 @@ def growth_while_streaming():
     growth = {}
     for name in EVERY_OP:
         case = make_case(name, 1, 1, 4, 4)
-        operator, keywords = getattr(torch.ops.onnxrnn, case.op), case.keywords(case.tensors())
-        growth[name] = growth_over(100_000, lambda o=operator, k=keywords: o(**k))
+        arguments, keywords = case.split_arguments(case.tensors())
+        growth[name] = growth_over(100_000, partial(case.operator, *arguments, **keywords))
     return growth
 
 
@@ -122,6 +123,7 @@ PROBES = (
     *(beyond_the_outputs, peaks_by_length, errors_under_a_cap),
 )
 
-if __name__ == "__main__":
+
+def main():
     torch.set_num_threads(1)
     json.dump({probe.__name__: probe() for probe in PROBES}, sys.stdout)

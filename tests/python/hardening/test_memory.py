@@ -9,16 +9,18 @@ from support.processes import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
+PROBE = """
+import sys
+sys.path.insert(0, "tests/python")
+from hardening import memory_probes
+memory_probes.main()
+"""
+
 
 @pytest.fixture(scope="module")
 def measured():
-    script = "import runpy, sys; sys.path.insert(0, 'tests/python'); runpy.run_module({})"
-    # A fixed threshold makes glibc give large blocks back, so that resident memory is memory in use.
-    output = run_python(
-        "-c",
-        script.format("'hardening.memory_probes', run_name='__main__'"),
-        MALLOC_MMAP_THRESHOLD_="131072",
-    )
+    # A fixed threshold makes glibc give large blocks back, so that what is resident is in use.
+    output = run_python("-c", PROBE, MALLOC_MMAP_THRESHOLD_="131072")
     return json.loads(output)
 
 

@@ -101,7 +101,7 @@ def test_one_dimension_of_a_call_of_any_size(name, sizes, data):
 @each_case
 def test_every_wrong_attribute(name):
     case = make_case(name)
-    for argument in getattr(torch.ops.onnxrnn, case.op).default._schema.arguments:
+    for argument in case.operator._schema.arguments:
         for value in WRONG_ATTRIBUTES.get(argument.name, ()):
             with pytest.raises(RuntimeError, match=argument.name):
                 case.with_attributes(**{argument.name: value}).run()

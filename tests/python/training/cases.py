@@ -33,6 +33,10 @@ class Case:
         return f"Case({self.op}, {shapes}, {self.attributes})"
 
     @property
+    def operator(self):
+        return getattr(torch.ops.onnxrnn, self.op).default
+
+    @property
     def x_name(self):
         return next(iter(self.inputs))
 
@@ -86,8 +90,14 @@ class Case:
         absent = dict.fromkeys(_REQUIRED_BUT_NULLABLE.get(self.op, ()))
         return absent | tensors | self.attributes
 
+    def split_arguments(self, tensors):
+        """The positional arguments and the keywords, as the schema divides them."""
+        given = self.keywords(tensors)
+        positional = [a for a in self.operator._schema.arguments if not a.kwarg_only]
+        return tuple(given.pop(a.name, a.default_value) for a in positional), given
+
     def apply(self, tensors):
-        return getattr(torch.ops.onnxrnn, self.op)(**self.keywords(tensors))
+        return self.operator(**self.keywords(tensors))
 
     def run(self, dtype=torch.float32):
         return self.apply(self.tensors(dtype))

@@ -130,7 +130,7 @@ def test_checkpointing(name, reentrant):
 def test_selective_checkpointing(name):
     case = make_case(name)
     tensors = case.tensors(grad=True)
-    kept = [getattr(torch.ops.onnxrnn, case.op).default]
+    kept = [case.operator]
     outputs = checkpoint(
         case.apply,
         tensors,

@@ -14,22 +14,15 @@ def overload(name):
     return getattr(torch.ops.onnxrnn, name).default
 
 
-def split_arguments(case, tensors):
-    """The positional arguments and the keywords, as the schema divides them."""
-    given = case.keywords(tensors)
-    positional = [a for a in overload(case.op)._schema.arguments if not a.kwarg_only]
-    return tuple(given.pop(a.name, a.default_value) for a in positional), given
-
-
 def backward_call(case, tensors, used=None):
     """The backward operator with its arguments and keywords, to every floating-point input."""
-    names = [argument.name for argument in overload(case.op)._schema.arguments]
+    names = [argument.name for argument in case.operator._schema.arguments]
     needed = sum(1 << names.index(key) for key in case.float_names)
     seeds = [
         seed_for(output) if used is None or index in used else None
         for index, output in enumerate(case.apply(tensors))
     ]
-    arguments, keywords = split_arguments(case, tensors)
+    arguments, keywords = case.split_arguments(tensors)
     return overload(f"_{case.op}_backward"), (seeds, needed, *arguments), keywords
 
 
@@ -50,7 +43,7 @@ def test_every_operator_is_covered_here():
 def test_layers(name, device):
     case = make_case(name)
     tensors = case.tensors(device=device, grad=True)
-    assert_passes(overload(case.op), *split_arguments(case, tensors))
+    assert_passes(case.operator, *case.split_arguments(tensors))
 
 
 @each_trainable_op
@@ -68,7 +61,7 @@ def test_a_backward_operator_that_is_itself_differentiated():
 @each_device
 def test_inference_lstm(device):
     case = make_case("inference_lstm")
-    assert_passes(overload(case.op), *split_arguments(case, case.tensors(device=device)))
+    assert_passes(case.operator, *case.split_arguments(case.tensors(device=device)))
 
 
 def test_private_helpers():
