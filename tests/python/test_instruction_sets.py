@@ -8,6 +8,8 @@ from support.processes import run_python
 
 # Every file whose results depend on the kernels.
 NUMERICAL_TEST_FILES = [
+    "family/test_family_values.py",
+    "nn_layers/test_nn_values.py",
     "test_activations.py",
     "test_numpy_parity.py",
     "test_onnx_parity.py",

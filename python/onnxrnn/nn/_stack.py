@@ -29,10 +29,6 @@ def _check_state(name: str, state: Tensor, expected: list[int], letter: str) -> 
         )
 
 
-def _rows_of(state: Tensor | None, start: int, count: int) -> Tensor | None:
-    return None if state is None else state[start : start + count]
-
-
 def _with_batch(state: Tensor | None) -> Tensor | None:
     return None if state is None else state.unsqueeze(1)
 
@@ -101,8 +97,6 @@ class Stack(torch.nn.RNNBase):
     ) -> tuple[PackedSequence, Tensor, Tensor | None]:
         if lengths is not None:
             raise ValueError("lengths must be None for a PackedSequence, which holds its own")
-        if input.data.dim() != 2:
-            raise RuntimeError(f"input.data must be [rows, I], got shape {list(input.data.shape)}")
         padded, own_lengths, rows = unpack(input)
         self._check(padded, h, c, 1)
         y, h_n, c_n = self._run_layers(padded, own_lengths, h, c, False, rows)
@@ -140,24 +134,25 @@ class Stack(torch.nn.RNNBase):
         batch_first: bool,
         rows: Tensor | None,
     ) -> Results:
-        directions = 2 if self.bidirectional else 1
         absent: ReverseWeights = (None, None, None, None, None)
         if self.num_layers == 1:
             reverse = self._weights(1) if self.bidirectional else absent
             return self._run_layer(x, lengths, h, c, self._weights(0), reverse, batch_first)
 
+        each_h = None if h is None else h.chunk(self.num_layers)
+        each_c = None if c is None else c.chunk(self.num_layers)
         all_h: list[Tensor] = []
         all_c: list[Tensor] = []
-        for first in range(0, self.num_layers * directions, directions):
-            if first > 0 and self.training and self.dropout > 0:
+        for layer in range(self.num_layers):
+            if layer > 0 and self.training and self.dropout > 0:
                 x = _dropout(x, self.dropout, batch_first, rows)
             x, h_n, c_n = self._run_layer(
                 x,
                 lengths,
-                _rows_of(h, first, directions),
-                _rows_of(c, first, directions),
-                self._weights(first),
-                self._weights(first + 1) if self.bidirectional else absent,
+                None if each_h is None else each_h[layer],
+                None if each_c is None else each_c[layer],
+                self._weights(2 * layer if self.bidirectional else layer),
+                self._weights(2 * layer + 1) if self.bidirectional else absent,
                 batch_first,
             )
             all_h.append(h_n)
@@ -168,10 +163,10 @@ class Stack(torch.nn.RNNBase):
     def _weights(self, index: int) -> Weights:
         """The weights of one direction of one layer, which are counted as the states are."""
         names = self._all_weights[index]
-        if torch.jit.is_scripting():
-            own = self._flat_weights[index * len(names) : (index + 1) * len(names)]
-        else:
+        if not torch.jit.is_scripting():
             own = self._look_up(names)
+        else:
+            own = self._flat_weights[index * len(names) : (index + 1) * len(names)]
         projection = own[-1] if self.proj_size > 0 else None
         if self.bias:
             return own[0], own[1], own[2], own[3], projection

@@ -97,10 +97,12 @@ def test_a_script_follows_its_parameters():
 
 
 @needs_torchscript
-def test_a_script_refuses_computed_weights():
-    layer = parametrizations.weight_norm(onnxrnn.nn.GRU(5, 7), "weight_hh_l0")
+def test_computed_weights_trace_but_do_not_script():
+    ours, theirs = (parametrizations.weight_norm(m, "weight_hh_l0") for m in make_pair("gru"))
     with pytest.raises(RuntimeError, match="weight_hh_l0 is not a Parameter"):
-        torch.jit.script(layer)
+        torch.jit.script(ours)
+    x, _ = make_inputs(ours)
+    assert_agree(torch.jit.trace(ours, x), theirs, lambda layer: layer(x))
 
 
 @needs_torchscript

@@ -208,7 +208,7 @@ X, H = torch.zeros(4, 3, 5), torch.zeros(4, 3, 7)
         ("gru", [PackedSequence(X[0], torch.tensor([2, 1])), H], RuntimeError, r"\[4, 2, 7\], got"),
         ("gru", [PackedSequence(X, torch.tensor([2, 2]))], RuntimeError, r"input.data must be \["),
         ("gru", [PackedSequence(X[0], torch.tensor([2, 2]))], ValueError, "= 4 rows, got 3"),
-        ("gru", [PackedSequence(X[0], torch.tensor([1, 2]))], ValueError, "must never increase"),
+        ("gru", [PackedSequence(X[0], torch.tensor([1, 2]))], ValueError, "or increase"),
     ],
 )
 def test_a_wrong_call(kind, arguments, error, message):
