@@ -6,7 +6,9 @@ Needs `pip install onnxruntime soundfile soxr` and `pip install --no-deps silero
 import argparse
 import importlib.util
 import sys
+import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -111,11 +113,24 @@ def generate_audio() -> np.ndarray:
     return (audio + 0.001 * rng.standard_normal(audio.size)).astype(np.float32)
 
 
-def torch_step(module: torch.nn.Module) -> Step:
-    rate = torch.tensor(RATE)
+def save_and_reload(model: Path) -> torch.nn.Module:
+    """The whole model through `onnxrnn.convert`, a TorchScript file, and back."""
+    module = onnxrnn.convert(
+        model, constants={"sr": RATE}, input_shapes={"input": ("batch", CONTEXT + FRAME)}
+    )
+    example = torch.zeros(1, CONTEXT + FRAME), torch.zeros(STATE_SHAPE)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is deprecated")
+        path = Path(folder, "silero_vad.pt")
+        torch.jit.save(onnxrnn.to_torchscript(module, example), path)
+        return torch.jit.freeze(torch.jit.load(path))
+
+
+def torch_step(module: torch.nn.Module, takes_rate: bool = True) -> Step:
+    rate = [torch.tensor(RATE)] if takes_rate else []
 
     def step(audio: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        probability, next_state = module(torch.from_numpy(audio), torch.from_numpy(state), rate)
+        probability, next_state = module(torch.from_numpy(audio), torch.from_numpy(state), *rate)
         return probability.numpy(), next_state.numpy()
 
     return step
@@ -180,12 +195,20 @@ def run_demo(wav: Path | None) -> None:
         print(f"  {start:6.2f} s to {end:6.2f} s")
     difference = np.abs(probabilities - ort_probabilities).max()
     print(f"\nLargest difference from ONNX Runtime: {difference:.1e}")
+    times = {
+        "onnx2fx with onnxrnn": our_time,
+        "stock onnx2fx": stock_time,
+        "ONNX Runtime": ort_time,
+    }
+    if hasattr(torch.jit, "script"):
+        step = torch_step(save_and_reload(model), takes_rate=False)
+        probabilities, times["onnxrnn TorchScript"] = stream(step, audio)
+        difference = np.abs(probabilities - ort_probabilities).max()
+        print(f"Converted whole, saved as TorchScript and reloaded: {difference:.1e}")
+    else:
+        print(f"Not saved as TorchScript, which torch {torch.__version__} no longer has.")
     print(f"\nMedian time per {1000 * FRAME // RATE} ms frame, whole model, one thread:")
-    for name, seconds in (
-        ("onnx2fx with onnxrnn", our_time),
-        ("stock onnx2fx", stock_time),
-        ("ONNX Runtime", ort_time),
-    ):
+    for name, seconds in times.items():
         print(f"  {name:22}{seconds * 1e6:6.0f} us")
 
 

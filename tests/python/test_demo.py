@@ -7,7 +7,9 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
+from support.marks import HAS_TORCHSCRIPT
 from support.onnx_models import single_node_model
 from support.samples import make_call
 from support.shared_data import REPOSITORY, shared_path
@@ -41,12 +43,16 @@ def difference_in(output):
 
 def test_the_generated_phrases_are_found_and_the_beep_is_not(run_demo, monkeypatch):
     modules, make_step = [], demo.torch_step
-    monkeypatch.setattr(demo, "torch_step", lambda m: modules.append(m) or make_step(m))
+    monkeypatch.setattr(demo, "torch_step", lambda m, **k: modules.append(m) or make_step(m, **k))
     output = run_demo()
     np.testing.assert_allclose(segments_in(output), [[1.0, 2.8], [5.3, 6.9]], atol=0.25)
     assert difference_in(output) < 1e-4
     timed = re.findall(r"  (\w[\w ]+?) +\d+ us", output)
-    assert timed == ["onnx2fx with onnxrnn", "stock onnx2fx", "ONNX Runtime"]
+    assert timed[:3] == ["onnx2fx with onnxrnn", "stock onnx2fx", "ONNX Runtime"]
+    if HAS_TORCHSCRIPT:
+        assert isinstance(modules.pop(), torch.jit.ScriptModule)
+        assert timed[3:] == ["onnxrnn TorchScript"]
+        assert float(re.search(r"TorchScript and reloaded: (\S+)", output)[1]) < 1e-4
     uses_ours = [
         any("onnxrnn" in getattr(part, "code", "") for part in module.modules())
         for module in modules

@@ -40,5 +40,5 @@ def prepare(options: Namespace, wants_reference: bool = True, threads: int = 0) 
             module.forward(*inputs.values())  # calling the module would print each failure
 
     with step("Making up inputs"):
-        samples = find_samples(signature.inputs, reference or run_module)
+        samples = find_samples(model.graph, signature.inputs, reference or run_module)
     return Prepared(module, samples, reference, why_not)

@@ -78,6 +78,10 @@ class Builder:
         self.modules[name] = module
         return self.graph.call_module(name, self.localize(args))
 
+    def inserting_before(self, node: fx.Node) -> Any:
+        self._calls.clear()  # an equal call may come later in the graph
+        return self.graph.inserting_before(node)
+
     def argument(self) -> fx.Node:
         """A stand-in for an argument of a subgraph."""
         return self.graph.create_node("get_attr", "argument")

@@ -104,7 +104,7 @@ def _repeat(
     proceed: Any,
     initial: list[Value],
 ) -> list[Value]:
-    """A carried value may change size from step to step. Its rank is assumed fixed, then checked."""
+    """A carried value may change size between steps. Its rank is assumed fixed, then checked."""
     key = op.node.SerializeToString()
     keeps_ranks = key not in translator.rank_changing_loops
     inner = Builder(b)

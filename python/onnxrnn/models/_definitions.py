@@ -1,5 +1,7 @@
 """ONNX's own definitions of operators in terms of simpler ones."""
 
+from typing import Any
+
 import onnx
 import onnx.inliner
 from onnx import FunctionProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, helper
@@ -10,14 +12,14 @@ from ._loading import domain_of
 def is_defined(node: NodeProto, opset: int) -> bool:
     if domain_of(node) or not onnx.defs.has(node.op_type, opset):
         return False
-    schema = onnx.defs.get_schema(node.op_type, opset)
+    schema: Any = onnx.defs.get_schema(node.op_type, opset)
     versions = schema.function_opset_versions + schema.context_dependent_function_opset_versions
     return any(version <= opset for version in versions)
 
 
 def expand(node: NodeProto, opset: int, types: list[TypeProto]) -> GraphProto:
     """A graph that computes the node. Its inputs and outputs are the node's, less the blanks."""
-    schema = onnx.defs.get_schema(node.op_type, opset)
+    schema: Any = onnx.defs.get_schema(node.op_type, opset)
     if versions := [v for v in schema.context_dependent_function_opset_versions if v <= opset]:
         body = schema.get_context_dependent_function_with_opset_version(
             max(versions), node.SerializeToString(), [each.SerializeToString() for each in types]

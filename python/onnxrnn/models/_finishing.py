@@ -70,7 +70,7 @@ def _may_alias_member(node: fx.Node) -> bool:
 
 
 def _close(b: Builder, results: Any) -> list[fx.Node]:
-    """Ends and simplifies the graph. Returns its stand-ins, each moved to where it is first used."""
+    """Ends and simplifies the graph. Returns its stand-ins, each moved to its first use."""
     b.graph.output(results)
     _remove_unused(b.graph)
     fuse(b)

@@ -1,4 +1,4 @@
-"""Replaces runs of calls by one call, since on small tensors each call costs more than its work."""
+"""Replaces calls, and runs of calls, by cheaper ones that give the same result."""
 
 import operator
 from typing import Any
@@ -12,13 +12,16 @@ from ._values import IS_SIZE, constant_of, shape_of
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+_LARGE_KERNEL = 16384  # elements
+_FEW_FRAMES = 8
 
 
 def fuse(b: Builder) -> None:
-    for node in list(b.graph.nodes):
-        if node.op == "call_function" and node.target in _FUSIONS:
-            with b.graph.inserting_before(node):
-                _FUSIONS[node.target](b, node)
+    for rules in _PASSES:
+        for node in list(b.graph.nodes):
+            if node.op == "call_function" and node.target in rules:
+                with b.inserting_before(node):
+                    rules[node.target](b, node)
 
 
 def _is_sole_input(node: Any, *targets: Any) -> bool:
@@ -106,6 +109,22 @@ def _skip_unused_sequence(b: Builder, node: fx.Node) -> None:
         node.update_kwarg("return_sequences", False)
 
 
+def _short_convolution_as_product(b: Builder, node: fx.Node) -> None:
+    """For a few output frames, one product that reads the kernel in place takes half the time."""
+    arguments: Any = node.args
+    x, weight, bias, (stride,), (padding,), (dilation,), groups = arguments
+    kernel, shape = constant_of(weight), shape_of(node)
+    if kernel is None or kernel.numel() < _LARGE_KERNEL or (dilation, groups) != (1, 1):
+        return
+    if shape is None or not isinstance(frames := shape[2], int) or not 1 < frames <= _FEW_FRAMES:
+        return
+    padded = b.emit(torch.constant_pad_nd, x, [padding, padding], 0) if padding else x
+    windows = [b.emit("narrow", padded, 2, i * stride, kernel.shape[2]) for i in range(frames)]
+    rows = b.emit("reshape", b.emit(torch.cat, windows, 1), [-1, frames, kernel[0].numel()])
+    product = b.emit(F.linear, rows, kernel.flatten(1), bias)
+    _absorb(b.emit("permute", product, [0, 2, 1]), node)
+
+
 _FUSIONS: dict[Any, Any] = {
     F.batch_norm: _batch_norm_into_convolution,
     torch.add: _bias_into_product,
@@ -114,3 +133,4 @@ _FUSIONS: dict[Any, Any] = {
     torch.ops.onnxrnn.gru: _skip_unused_sequence,
     torch.ops.onnxrnn.rnn: _skip_unused_sequence,
 }
+_PASSES = (_FUSIONS, {torch.conv1d: _short_convolution_as_product})

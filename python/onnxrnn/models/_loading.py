@@ -7,17 +7,18 @@ from pathlib import Path
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, external_data_helper
 
 Model = str | os.PathLike[str] | ModelProto
 
 OLDEST_OPSET = 7
 MAX_NESTING = 16
+MAX_INLINED_NODES = 1_000_000
 
 
 def load_model(model: Model) -> ModelProto:
-    """The model with its external data read and its functions inlined. The argument is not changed."""
+    """The model, with external data read and functions inlined. The argument is not changed."""
     if isinstance(model, ModelProto):
         proto, folder, label = model, None, "model"
     elif isinstance(model, str | os.PathLike):
@@ -133,7 +134,22 @@ def _read_external_data(tensor: TensorProto, folder: Path | None) -> None:
         raise ValueError(f"{subject} cannot be read: {error}") from None
 
 
+def _callee(node: NodeProto) -> tuple[str, str, str]:
+    return node.domain, node.op_type, node.overload
+
+
 def _inline_functions(model: ModelProto, label: str) -> ModelProto:
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    # Functions that call each other can stand for exponentially many nodes, so count them first.
+    calls = {key: [_callee(node) for node in walk(f.node)] for key, f in functions.items()}
+    counts: dict[tuple[str, str, str], int] = {}
+    try:
+        for key in graphlib.TopologicalSorter(calls).static_order():
+            counts[key] = sum(counts[callee] for callee in calls[key]) if key in calls else 1
+    except graphlib.CycleError:
+        raise ValueError(f"the functions of {label} call themselves") from None
+    if sum(counts.get(_callee(node), 1) for node in walk(model.graph.node)) > MAX_INLINED_NODES:
+        raise ValueError(f"the functions of {label} expand to over {MAX_INLINED_NODES:,} nodes")
     try:
         inlined = onnx.inliner.inline_local_functions(model)
     except (RuntimeError, onnx.checker.ValidationError) as error:

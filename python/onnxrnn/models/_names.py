@@ -20,8 +20,8 @@ _RESERVED = frozenset(
     dump_patches eval extra_repr forward get_buffer get_extra_state get_parameter get_submodule
     graph graph_for half inlined_graph ipu load_state_dict meta modules mtia named_buffers
     named_children named_modules named_parameters original_name parameters print_readable recompile
-    save save_to_buffer share_memory onnx_source state_dict to to_empty to_folder train training type xpu
-    zero_grad
+    save save_to_buffer share_memory onnx_source state_dict to to_empty to_folder train training
+    type xpu zero_grad
     """.split()  # noqa: SIM905
 )
 

@@ -77,7 +77,7 @@ def choose(flag: bool, if_true: int, if_false: int) -> int:
 def maximum(a: int, b: int) -> int:
     if not torch.jit.is_scripting():
         if torch.compiler.is_compiling():
-            return torch.sym_max(a, b)
+            return torch.sym_max(a, b)  # type: ignore[return-value]
         if torch.jit.is_tracing():  # where sizes are tensors
             return torch.maximum(*map(torch.as_tensor, (a, b)))  # type: ignore[return-value]
     return max(a, b)
@@ -85,12 +85,12 @@ def maximum(a: int, b: int) -> int:
 
 def truncating_divide(a: int, b: int) -> int:
     is_negative = maximum(0, -a * b) - maximum(0, -a * b - 1)  # no branch, which tracing freezes
-    return (1 - 2 * is_negative) * (abs(a) // abs(b))
+    return (1 - 2 * is_negative) * (maximum(a, -a) // maximum(b, -b))
 
 
 def size_or(size: int, if_zero: int) -> int:
     """Has no branch, since torch.export cannot take one on a size that was read from data."""
-    return size + maximum(0, 1 - abs(size)) * if_zero
+    return size + maximum(0, 1 - size * size) * if_zero
 
 
 def broadcast(a: int, b: int) -> int:
@@ -205,9 +205,9 @@ class ConvertedModule(fx.GraphModule):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ConvertedModule":
-        result = super().__deepcopy__(memo)
+        result: Any = super().__deepcopy__(memo)
         result.onnx_source = self.onnx_source
-        return result  # type: ignore[return-value]
+        return result
 
     def __copy__(self) -> "ConvertedModule":
         result = ConvertedModule(self, copy.deepcopy(self.graph))

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from onnx import GraphProto
 
+from ._loading import walk
 from ._signature import Port
+from ._tensors import from_proto
 
 Inputs = dict[str, torch.Tensor]
 _Sizes = dict[str, int]  # by the name of the free axis
@@ -39,7 +42,7 @@ class Samples:
         return example, tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in varied)
 
 
-def find_samples(ports: list[Port], run: Callable[[Inputs], object]) -> Samples:
+def find_samples(graph: GraphProto, ports: list[Port], run: Callable[[Inputs], object]) -> Samples:
     """Inputs that `run` takes without raising, with two sizes of each free axis where possible."""
     for port in ports:
         if port.shape is None or port.dtype is None:
@@ -50,9 +53,9 @@ def find_samples(ports: list[Port], run: Callable[[Inputs], object]) -> Samples:
     axes = list(dict.fromkeys(a for port in ports for a in _axes(port) if isinstance(a, str)))
     errors: list[Exception] = []
 
-    def attempt(sizes: _Sizes, seed: int) -> Inputs | None:
+    def attempt(sizes: _Sizes, seed: int, fixed: Inputs | None = None) -> Inputs | None:
         try:
-            run(inputs := _make(ports, sizes, seed))
+            run(inputs := _make(ports, sizes, seed) | (fixed or {}))
         except Exception as error:  # any refusal means that these sizes do not fit
             errors.append(error)
             return None
@@ -74,7 +77,31 @@ def find_samples(ports: list[Port], run: Callable[[Inputs], object]) -> Samples:
                 found.append(inputs)
                 unvaried[:] = (axis for axis in unvaried if axis not in together)
                 break
+    for name, value in _special_values(graph, ports):
+        special = (attempt(sizes, len(found), {name: value}) for sizes in _first_sizes(axes))
+        found += itertools.islice(filter(None, special), 1)
     return Samples(found, unvaried)
+
+
+def _special_values(graph: GraphProto, ports: list[Port]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Values of one-element inputs that may choose a branch, which chance would hardly hit."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    stored.update((n.output[0], n.attribute[0].t) for n in graph.node if n.op_type == "Constant")
+    for port in ports:
+        shape: Any = port.shape
+        if any(size != 1 for size in shape):
+            continue
+        values: list[float] = [False, True] if port.dtype == torch.bool else []
+        for node in walk(graph.node):
+            if node.op_type == "Equal" and port.name in node.input:
+                others = (stored[name] for name in node.input if name in stored)
+                values += [
+                    x.item()
+                    for x in (from_proto(t) for t in others if t.data_type)
+                    if x.numel() == 1
+                ]
+        for value in dict.fromkeys(values):
+            yield port.name, torch.full(shape, value, dtype=port.dtype)
 
 
 def _axes(port: Port) -> list[int | str]:

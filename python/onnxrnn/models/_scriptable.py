@@ -97,9 +97,10 @@ def _target(node: fx.Node) -> Any:
 
 def _check_sizes(graph: fx.Graph, inputs: dict[fx.Node, fx.Node], ranges: dict[Any, Any]) -> None:
     """Adds the checks that an exported program makes on its inputs, outside its graph."""
-    symbols: dict[Any, fx.Proxy] = {}
+    symbols: dict[Any, Any] = {}
     for original, tensor in inputs.items():
-        sizes = [n if isinstance(n, int) else n.node.expr for n in original.meta["val"].shape]
+        shape = original.meta["val"].shape
+        sizes: list[Any] = [n if isinstance(n, int) else n.node.expr for n in shape]
         pattern = [-1 if getattr(size, "free_symbols", None) else int(size) for size in sizes]
         graph.call_function(_runtime.check_input, (tensor, original.name, pattern))
         for axis in (axis for axis, fixed in enumerate(pattern) if fixed < 0):

@@ -159,8 +159,8 @@ def _scale(b: Builder, op: Operation) -> Any:
         above, below = below, above
     if above > _LARGEST_EXACT_FACTOR:
         return None
-    above = np.full(factor.shape, above, dtype=object)
-    return make_sizes(np.frompyfunc(b.multiply, 2, 1)(sizes.items, above), sizes.dtype, below)
+    factors = np.full(factor.shape, above, dtype=object)
+    return make_sizes(np.frompyfunc(b.multiply, 2, 1)(sizes.items, factors), sizes.dtype, below)
 
 
 def _product(b: Builder, op: Operation, items: np.ndarray) -> Any:

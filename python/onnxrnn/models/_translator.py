@@ -164,7 +164,10 @@ class Translator:
         graph = _definitions.expand(op.node, op.opset, [each or TypeProto() for each in types])
         given = zip(graph.input, (x for x in op.inputs if x is not None), strict=True)
         b.folding = True  # decided for each node of the definition
-        return op.with_blanks(self.translate(b, graph, {info.name: x for info, x in given}))
+        try:
+            return op.with_blanks(self.translate(b, graph, {info.name: x for info, x in given}))
+        except _NodeError as error:  # it names a node that is not in the model
+            raise error.__cause__ or error from None
 
     def _may_fold(self, b: Builder, op: Operation) -> bool:
         if op.type in _RANDOM:

@@ -97,7 +97,7 @@ def verify(
     reference = Reference(model, signature)
     if inputs is not None:
         return compare(reference, module, [_by_name(signature, inputs)], [])
-    samples = find_samples(signature.inputs, reference)
+    samples = find_samples(proto.graph, signature.inputs, reference)
     return compare(reference, module, samples.inputs, samples.unvaried)
 
 

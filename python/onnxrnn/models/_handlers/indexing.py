@@ -48,7 +48,7 @@ def cut(b: Builder, x: Any, axis: int, start: Size, end: Size | None, step: int 
     if not is_static(size, start, end or 0):
         part = _along(b, x, axis, slice(start, end, step))
         return b.typed(part, dtype_of(x), with_size(shape, axis, None))
-    kept = range(size)[start:end:step]
+    kept = range(size)[start:end:step]  # type: ignore[index]
     if len(kept) == size:
         return x
     if step == 1:

@@ -174,7 +174,7 @@ def expand(b: Builder, op: Operation) -> Any:
     x, target = op.inputs[0], b.ints(op.inputs[1])
     current = known_shape(x)
     rank = max(len(current), len(target))
-    padded = ([1] * (rank - len(sizes)) + list(sizes) for sizes in (current, target))
+    padded = ([*[1] * (rank - len(sizes)), *sizes] for sizes in (current, target))
     shape = [_broadcast(b, *pair) for pair in zip(*padded, strict=True)]
     if tuple(shape) == current:
         return x
@@ -182,7 +182,7 @@ def expand(b: Builder, op: Operation) -> Any:
 
 
 def _broadcast(b: Builder, current: Size, target: Size) -> Size:
-    if target in (1, current):
+    if target in (1, -1, current):
         return current
     if current == 1 or is_static(target):
         return target
@@ -216,7 +216,7 @@ def number_range(b: Builder, op: Operation) -> Any:
         first, last = (b.one_int(end) for end in ((start, limit) if step > 0 else (limit, start)))
         count = b.ceil_divide(b.subtract(last, first), abs(step))
     else:
-        span = cast(b, b.call(torch.sub, limit, start), torch.float64)
+        span = b.call("double", b.call(torch.sub, limit, start))
         count = b.one_int(b.call(torch.ceil, b.call(torch.div, span, delta)))
     count = b.at_least_zero(count)
     numbers = b.arange(count, dtype)

@@ -32,12 +32,16 @@ def reduce(b: Builder, op: Operation) -> Any:
     axes, keep = op.fixed_ints("axes", 1), bool(op.attribute("keepdims", 1))
     if not axes:
         axes = [] if op.attribute("noop_with_empty_axes") else list(range(len(known_shape(x))))
+    shape = shape_of(x)
+    if axes and shape and (before, after) == (None, None) and all(shape[i] == 1 for i in axes):
+        dropped = () if keep else positive_axes(axes, len(shape))
+        return b.reshape(x, [size for i, size in enumerate(shape) if i not in dropped])
     dtype = dtype_of(x)
     is_integral = dtype is not None and not dtype.is_floating_point
 
     result = x if before is None else b.call(before, x)
     if is_integral and reduction is torch.mean:
-        result = b.call("to", result, b.like(torch.float64))
+        result = b.call("double", result)
     if reduction is torch.prod:  # takes one axis at a time
         for axis in sorted(positive_axes(axes, len(known_shape(x))), reverse=True):
             result = b.call(reduction, result, axis, keep)

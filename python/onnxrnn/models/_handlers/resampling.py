@@ -23,7 +23,7 @@ _COORDINATES = (
 
 @handles("Resize", "Upsample", onnx2fx_is_wrong=True)
 def resize(b: Builder, op: Operation) -> Any:
-    """Resamples one axis after another, at positions that are computed in float32, as ONNX's are."""
+    """Resamples one axis after another, at positions computed in float32, as ONNX's are."""
     x = op.inputs[0]
     shape = list(known_shape(x))
     mode = op.choice("mode", "nearest", "linear", "bilinear", "cubic")
@@ -61,13 +61,14 @@ def _targets(b: Builder, op: Operation, shape: list[Size]) -> list[tuple[int, Si
         if ratio.denominator <= 64:  # the product is exact
             size = b.floor_divide(b.multiply(shape[axis], ratio.numerator), ratio.denominator)
         else:
-            size = b.one_int(b.call(torch.mul, _as_float(shape[axis]), scale))
+            size = b.one_int(b.call(torch.mul, _as_float(b, shape[axis]), scale))
         targets.append((axis, size, scale))
     return targets
 
 
-def _as_float(size: Size) -> Any:
-    return make_sizes(size, torch.float32)
+def _as_float(b: Builder, size: Size) -> Any:
+    """Positions stay float32 when the module is moved to a half type, which could not hold them."""
+    return b.call("float", make_sizes(size, torch.int64))
 
 
 def _positions(b: Builder, op: Operation, old: Size, new: Size, scale: float | None) -> Any:
@@ -77,11 +78,11 @@ def _positions(b: Builder, op: Operation, old: Size, new: Size, scale: float | N
         if op.opset < 11
         else op.choice("coordinate_transformation_mode", *_COORDINATES)
     )
-    steps = b.arange(new, torch.float32)
+    steps = b.call("float", b.arange(new))
     if rule == "align_corners":
         gaps = b.add(b.at_least_zero(b.subtract(new, 2)), 1)
         return b.call(torch.div, b.call(torch.mul, steps, b.subtract(old, 1)), gaps)
-    factor = b.call(torch.div, _as_float(new), old) if scale is None else scale
+    factor = b.call(torch.div, _as_float(b, new), old) if scale is None else scale
     if rule == "asymmetric":
         return b.call(torch.div, steps, factor)
     positions = b.call(torch.div, b.call(torch.add, steps, 0.5), factor)
@@ -89,10 +90,10 @@ def _positions(b: Builder, op: Operation, old: Size, new: Size, scale: float | N
         return positions
     positions = b.call(torch.sub, positions, 0.5)
     if rule == "half_pixel_symmetric":
-        unused = b.call(torch.sub, _as_float(old), b.call(torch.div, _as_float(new), factor))
+        unused = b.call(torch.sub, _as_float(b, old), b.call(torch.div, _as_float(b, new), factor))
         return b.call(torch.add, positions, b.call(torch.div, unused, 2))
     if rule == "pytorch_half_pixel":
-        return b.call(torch.mul, positions, b.call(torch.gt, _as_float(new), 1))
+        return b.call(torch.mul, positions, b.call(torch.gt, _as_float(b, new), 1))
     return positions
 
 

@@ -155,9 +155,7 @@ def pool(b: Builder, op: Operation) -> Any:
             lowest = -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
             x = pad_constant(b, x, window.before, after, lowest)
             settings, ceil_mode = (*settings[:2], [0] * len(sizes)), False
-        result = b.call(
-            _function(torch, "max_pool", window), x, *settings, window.dilations, ceil_mode
-        )
+        result = _max_pool(b, x, window, [*settings, window.dilations], ceil_mode)
     elif op.type == "LpPool":
         power = op.attribute("p", 2)
         terms = pad_constant(
@@ -173,6 +171,15 @@ def pool(b: Builder, op: Operation) -> Any:
         sums = _window_sums(b, pad_constant(b, x, window.before, after, 0), window, shape)
         result = b.call(torch.div, sums, _window_sums(b, ones, window, [1, 1, *sizes]))
     return b.typed(result, dtype_of(op.inputs[0]), shape)
+
+
+def _max_pool(b: Builder, x: Any, window: _Window, settings: list[Any], ceil_mode: bool) -> Any:
+    if len(window.kernel) > 1:
+        return b.call(_function(torch, "max_pool", window), x, *settings, ceil_mode)
+    # torch.export fixes the length of whatever max_pool1d is given.
+    settings = [[first, *rest] for first, rest in zip((1, 1, 0, 1), settings, strict=True)]
+    pooled = b.call(torch.max_pool2d, b.call("unsqueeze", x, 2), *settings, ceil_mode)
+    return b.call("squeeze", pooled, 2)
 
 
 def _window_sums(b: Builder, x: Any, window: _Window, shape: list[Size]) -> Any:

@@ -1,0 +1,60 @@
+"""Tidies what PyTorch's ONNX exporter has written.
+
+onnxscript's whole optimiser is not used: it leaves large weights unfolded, and its rewrite rules
+have changed what real models compute.
+"""
+
+import math
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer
+
+from ..importers._node import OP_TYPES
+
+# What the translations apply to weights. These are folded at any size.
+_REARRANGEMENTS = ("Cast", "Concat", "Gather", "Reshape", "Slice", "Sub", "Transpose", "Unsqueeze")
+
+
+def clean_up(
+    model: ir.Model, input_names: list[str] | None, output_names: list[str] | None
+) -> None:
+    passes.InlinePass()(model)
+    passes.RemoveUnusedNodesPass()(model)
+    optimizer.fold_constants(
+        model, onnx_shape_inference=True, should_fold=_should_fold, output_size_limit=2**62
+    )
+    for tidy in (
+        passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.LiftSubgraphInitializersToMainGraphPass(),
+        passes.DeduplicateHashedInitializersPass(),
+        passes.OutputFixPass(),
+        passes.ClearMetadataAndDocStringPass(),  # it holds source paths
+        passes.NameFixPass(),
+    ):
+        tidy(model)
+    _rename(model, [(model.graph.inputs, input_names), (model.graph.outputs, output_names)])
+
+
+def _should_fold(node: ir.Node) -> bool | None:
+    """None leaves the choice to onnxscript, which folds small inputs only."""
+    if node.op_type in OP_TYPES:
+        return False  # its evaluator ignores clip, lengths and activations
+    if node.op_type in _REARRANGEMENTS:
+        return True
+    shape = node.outputs[0].shape
+    is_small = shape is not None and shape.is_static() and math.prod(shape.numpy()) <= 2**13
+    return None if is_small else False
+
+
+def _rename(model: ir.Model, groups: list[tuple[Any, list[str] | None]]) -> None:
+    """Gives the inputs and outputs their names in the model that `convert` read."""
+    for values, names in groups:
+        if names is None or len(names) != len(values):
+            continue
+        for value, name in zip(values, names, strict=True):
+            value.name = name
+    passes.NameFixPass()(model)  # inner values give way

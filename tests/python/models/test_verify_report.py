@@ -1,0 +1,107 @@
+"""`verify` must notice each way in which a module can differ."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from forms import floats, parse, scripted
+
+import onnxrnn
+from support.marks import needs_torchscript
+from support.shared_data import model_names, shared_path
+
+MODEL = parse(
+    "(float[T, N, 3] x, float gain) => (y, h)"
+    "{ s = Mul(x, gain) y, h = GRU<hidden_size = 2>(s, W, R) }",
+    W=floats(1, 6, 3),
+    R=floats(1, 6, 2),
+)
+
+
+@pytest.fixture(scope="module")
+def module():
+    return onnxrnn.convert(MODEL)
+
+
+@pytest.mark.parametrize("name", model_names())
+def test_finds_inputs_for_real_models(name):
+    path = shared_path("models", f"{name}.onnx")
+    report = onnxrnn.verify(path, onnxrnn.convert(path))
+    assert report, report
+
+
+def test_reports_each_output_at_two_sizes_of_each_axis(module):
+    report = onnxrnn.verify(MODEL, module)
+    assert report
+    assert {each.output for each in report.comparisons} == {"y", "h"}
+    for axis in (0, 1):
+        assert len({each.input_shapes["x"][axis] for each in report.comparisons}) == 2
+    assert "agrees" in str(report)
+    assert "h: error " in str(report)
+
+
+@pytest.mark.parametrize(
+    "spoil, message",
+    [
+        (lambda y, h: (y, h + 1e-3), "h: error 1.0e-03, over 0.0001"),
+        (lambda y, h: (y * torch.nan, h), "y: error inf"),
+        (lambda y, h: (y[:16], h), "y: expected shape [19, "),
+        (lambda y, h: (y, h.long()), "h: expected torch.float32, got torch.int64"),
+        (lambda y, h: y, "expected 2 outputs, got 1"),
+        (lambda y, h: 1 / 0, "the module failed: ZeroDivisionError"),
+    ],
+)
+def test_notices_a_difference(module, spoil, message):
+    report = onnxrnn.verify(MODEL, lambda *inputs: spoil(*module(*inputs)))
+    assert not report
+    assert message in str(report)
+
+
+def test_given_inputs(module):
+    x = floats(4, 2, 3)
+    for inputs in ((torch.tensor(x), torch.tensor(2.0)), {"gain": 2, "x": x}):
+        report = onnxrnn.verify(MODEL, module, inputs)
+        assert report
+        assert [each.input_shapes["x"] for each in report.comparisons] == [x.shape] * 2
+    with pytest.raises(ValueError, match=r"one value for each of \['x', 'gain'\], got 1"):
+        onnxrnn.verify(MODEL, module, [x])
+    with pytest.raises(ValueError, match=r"inputs\['x'\] must have shape"):
+        onnxrnn.verify(MODEL, module, [x[0], 1])
+
+
+def test_module_remembers_constants_and_shapes():
+    module = onnxrnn.convert(MODEL, constants={"gain": 3}, input_shapes={"x": (4, "batch", 3)})
+    assert onnxrnn.verify(MODEL, copy.deepcopy(module).double())
+    assert onnxrnn.verify(MODEL, module, {"x": floats(4, 1, 3), "gain": 3})
+    assert not onnxrnn.verify(MODEL, module, constants={"gain": 2})
+    program = torch.export.export(module, (torch.zeros(4, 2, 3),))
+    assert onnxrnn.verify(MODEL, program, [floats(4, 2, 3)], constants={"gain": 3})
+
+
+@needs_torchscript
+def test_saved_torchscript_remembers_too():
+    module = onnxrnn.convert(MODEL, constants={"gain": 3})
+    assert onnxrnn.verify(MODEL, scripted(module, [floats(4, 2, 3)]))
+
+
+def test_axes_that_must_be_equal_or_cannot_vary():
+    text = "(float[?] a, float[?] b, float[K] c) => (y, z) { y = Sub(a, b) z = Reshape(c, s) }"
+    model = parse(text, s=[4, 4])
+    report = onnxrnn.verify(model, onnxrnn.convert(model))
+    assert report
+    assert len({each.input_shapes["a"] for each in report.comparisons}) == 2
+    assert report.notes == ["Found only one size that runs for axis K."]
+
+
+def test_tries_the_value_that_an_input_is_compared_with():
+    text = (
+        "(float[2] x, int64 mode) => (y) { c = Equal(mode, special) n = Neg(x) y = Where(c, n, x) }"
+    )
+    assert not onnxrnn.verify(parse(text, special=77), lambda x, mode: x)
+
+
+def test_only_verify_needs_onnx_runtime(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ImportError, match=r"onnxrnn\[verify\]"):
+        onnxrnn.verify(MODEL, onnxrnn.convert(MODEL))
