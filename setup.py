@@ -44,5 +44,11 @@ def torch_requirement() -> str:
 setup(
     ext_modules=[Extension("onnxrnn._C", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
-    install_requires=[torch_requirement(), "numpy", "onnx>=1.19.1", "onnx2fx>=0.0.1,<0.1"],
+    install_requires=[
+        torch_requirement(),
+        "numpy",
+        "onnx>=1.19.1",
+        "onnx2fx>=0.0.1,<0.1",
+        "onnxscript>=0.6",
+    ],
 )

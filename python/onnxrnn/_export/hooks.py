@@ -13,12 +13,14 @@ from typing import Any
 
 _Action = Callable[[ModuleType], None]
 
+_TORCHLIB = "torch.onnx._internal.exporter._torchlib"
+
 
 def install() -> None:
     _when_imported("torch.onnx", _register_with_torchscript_exporter)
-    _when_imported(
-        "torch.onnx._internal.exporter._torchlib._torchlib_registry", _register_with_dynamo_exporter
-    )
+    # The exporter loads its own translations when it first runs. Its registry is complete by then,
+    # which it is not at the end of its own import, as that is circular.
+    _when_imported(f"{_TORCHLIB}.ops", _register_with_dynamo_exporter)
 
 
 def _register_with_torchscript_exporter(torch_onnx: ModuleType) -> None:
@@ -28,11 +30,12 @@ def _register_with_torchscript_exporter(torch_onnx: ModuleType) -> None:
         torchscript.register(torch_onnx.register_custom_op_symbolic)
 
 
-def _register_with_dynamo_exporter(registry: ModuleType) -> None:
-    # The registry is private. Whatever has changed in it, importing it must not fail because of us.
+def _register_with_dynamo_exporter(_: ModuleType) -> None:
+    # The registry is private. Whatever has changed in it, other models must still export.
     try:
         from . import dynamo
 
+        registry = importlib.import_module(f"{_TORCHLIB}._torchlib_registry")
         for operator, translation in dynamo.translation_table().items():
             registry.onnx_impl(operator, no_compile=True)(translation)
     except Exception as error:

@@ -114,7 +114,7 @@ def _torch_layer(
     attributes = node_attributes(op_type, keywords) | {"hidden_size": hidden}
     y, *final = _recurrent_node(g, op_type, g.dtype(directions[0][1]), inputs, attributes)
     y = g.transpose(y, *((2, 0, 1, 3) if batch_first[1] else (0, 2, 1, 3)))
-    return [g.node("Reshape", y, g.ints([0, 0, len(directions) * hidden])), *final]
+    return [g.node("Reshape", y, g.ints([0, 0, -1])), *final]
 
 
 def _zeros_like(g: Graph, value: Value) -> Value:

@@ -1,11 +1,11 @@
 """Tidies what PyTorch's ONNX exporter has written.
 
 onnxscript's whole optimiser is not used: it leaves large weights unfolded, and its rewrite rules
-have changed what real models compute.
+would be a risk for no gain, as runtimes optimise a graph when they load it.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -17,9 +17,8 @@ from ..importers._node import OP_TYPES
 _REARRANGEMENTS = ("Cast", "Concat", "Gather", "Reshape", "Slice", "Sub", "Transpose", "Unsqueeze")
 
 
-def clean_up(
-    model: ir.Model, input_names: list[str] | None, output_names: list[str] | None
-) -> None:
+def clean_up(model: ir.Model, input_names: list[str], output_names: list[str]) -> None:
+    """Each list of names is used only if it is complete."""
     passes.InlinePass()(model)
     passes.RemoveUnusedNodesPass()(model)
     optimizer.fold_constants(
@@ -33,10 +32,11 @@ def clean_up(
         passes.DeduplicateHashedInitializersPass(),
         passes.OutputFixPass(),
         passes.ClearMetadataAndDocStringPass(),  # it holds source paths
-        passes.NameFixPass(),
     ):
         tidy(model)
-    _rename(model, [(model.graph.inputs, input_names), (model.graph.outputs, output_names)])
+    _rename(model.graph.inputs, input_names)
+    _rename(model.graph.outputs, output_names)
+    passes.NameFixPass()(model)  # where names clash, inner values give way
 
 
 def _should_fold(node: ir.Node) -> bool | None:
@@ -50,11 +50,7 @@ def _should_fold(node: ir.Node) -> bool | None:
     return None if is_small else False
 
 
-def _rename(model: ir.Model, groups: list[tuple[Any, list[str] | None]]) -> None:
-    """Gives the inputs and outputs their names in the model that `convert` read."""
-    for values, names in groups:
-        if names is None or len(names) != len(values):
-            continue
+def _rename(values: Sequence[ir.Value], names: list[str]) -> None:
+    if len(names) == len(values):
         for value, name in zip(values, names, strict=True):
             value.name = name
-    passes.NameFixPass()(model)  # inner values give way

@@ -106,7 +106,7 @@ def test_outputs_come_singly_and_in_the_graph_s_order(convert):
 
 def test_weights_are_parameters_and_stay_tied(convert):
     stored = onnx_inputs(make_call("gru", I=7, optional=("B", "initial_h")))
-    feeds = {name: stored["X"] for name in ("a", "b")}
+    feeds = dict.fromkeys(("a", "b"), stored["X"])
     del stored["X"]
     nodes = [
         helper.make_node("GRU", [x, "W", "R", "B", "", "initial_h"], [f"{x}_y"], hidden_size=7)
