@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,11 @@ from ._tensors import from_numpy, to_numpy
 _TOLERANCE = 1e-4
 _HALF_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
+# Some models amplify float32's rounding beyond the tolerance in a few elements, in any runtime.
+_NUDGES = 8
+_SPREADS = 4
+_MOST_ROUNDING = 1e-3
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -30,9 +35,10 @@ class Comparison:
     error: float  # the largest of |ours - theirs| / max(1, |theirs|)
     tolerance: float
     problem: str = ""  # why the values could not be compared
+    is_rounding: bool = False  # over the tolerance only where ONNX Runtime is as unsteady itself
 
     def __bool__(self) -> bool:
-        return self.error <= self.tolerance
+        return self.error <= self.tolerance or self.is_rounding
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +58,9 @@ class Report:
             if each.input_shapes is not shapes:
                 shapes = each.input_shapes
                 lines.append("  " + ", ".join(f"{name} {list(s)}" for name, s in shapes.items()))
-            verdict = "" if each else f", over {each.tolerance:g}"
+            verdict = "" if each.error <= each.tolerance else f", over {each.tolerance:g}"
+            if each.is_rounding:
+                verdict += " only where rounding the inputs moves ONNX Runtime about as much"
             lines.append(f"    {each.output}: {each.problem or f'error {each.error:.1e}{verdict}'}")
         return "\n".join(map(printable, lines + self.notes))
 
@@ -77,7 +85,8 @@ def verify(
 
     Returns:
         A printable report, which is true if each element is within 1e-4 of ONNX Runtime's:
-        absolute up to 1, and relative above.
+        absolute up to 1, and relative above. An element that ONNX Runtime itself cannot hold
+        steady under a change of the inputs' last bit may differ by more, up to 1e-3.
 
     Raises:
         ImportError: ONNX Runtime is not installed.
@@ -149,7 +158,11 @@ def compare(
             comparisons += [Comparison(name, shapes, math.inf, 0, problem) for name in expected]
             continue
         for (name, theirs), ours in zip(expected.items(), results, strict=True):
-            comparisons.append(Comparison(name, shapes, *_measure(ours, theirs)))
+            each = Comparison(name, shapes, *_measure(ours, theirs))
+            if each.tolerance < each.error <= _MOST_ROUNDING and isinstance(ours, Tensor):
+                allowed = each.tolerance + _SPREADS * _spread(reference, inputs, name, theirs)
+                each = replace(each, is_rounding=bool((_errors(ours, theirs) <= allowed).all()))
+            comparisons.append(each)
     return Report(comparisons, [f"Found only one size that runs for axis {a}." for a in unvaried])
 
 
@@ -210,7 +223,28 @@ def _measure(ours: Any, theirs: Any) -> tuple[float, float, str]:
         tolerance = 0.0
     else:
         tolerance = max(_HALF_TOLERANCES.get(x.dtype, _TOLERANCE) for x in (ours, expected))
-    ours, expected = ours.double(), expected.double()
-    errors = ((ours - expected).abs() / expected.abs().clamp(min=1)).nan_to_num(math.inf, math.inf)
-    errors[(ours == expected) | (ours.isnan() & expected.isnan())] = 0
+    errors = _errors(ours, theirs)
     return (errors.max().item() if errors.numel() else 0.0), tolerance, ""
+
+
+def _errors(ours: Tensor, theirs: Any) -> Tensor:
+    ours, expected = ours.cpu().double(), from_numpy(theirs).double()
+    errors = ((ours - expected).abs() / expected.abs().clamp(min=1)).nan_to_num(math.inf, math.inf)
+    return errors.masked_fill((ours == expected) | (ours.isnan() & expected.isnan()), 0)
+
+
+def _spread(reference: Reference, inputs: Inputs, output: str, expected: Any) -> Tensor:
+    """How far each element moves in ONNX Runtime when the inputs change in their last bit."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            return x
+        return x * (1 + torch.finfo(x.dtype).eps * torch.randn(x.shape, generator=generator).to(x))
+
+    spread = torch.zeros(expected.shape, dtype=torch.float64)
+    for _ in range(_NUDGES):
+        moved = from_numpy(reference({name: nudge(x) for name, x in inputs.items()})[output])
+        if moved.shape == spread.shape:
+            spread = spread.maximum(_errors(moved, expected))
+    return spread

@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import numpy as np
 import pytest
 import torch
 from forms import floats, parse, scripted
@@ -17,6 +18,7 @@ MODEL = parse(
     W=floats(1, 6, 3),
     R=floats(1, 6, 2),
 )
+AMPLIFIER = {"one": np.float32(1), "gain": np.float32([1e4, 1])}
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +58,19 @@ def test_notices_a_difference(module, spoil, message):
     report = onnxrnn.verify(MODEL, lambda *inputs: spoil(*module(*inputs)))
     assert not report
     assert message in str(report)
+
+
+def test_allows_for_rounding_only_where_the_model_amplifies_it():
+    model = parse("(float[2] x) => (y) { d = Sub(x, one) y = Mul(d, gain) }", **AMPLIFIER)
+    module, inputs = onnxrnn.convert(model), [torch.ones(2)]
+
+    def verify(*offsets):
+        return onnxrnn.verify(model, lambda x: module(x) + torch.tensor(offsets), inputs)
+
+    assert verify(3e-4, 0)
+    assert "error 3.0e-04, over 0.0001 only where rounding" in str(verify(3e-4, 0))
+    assert not verify(0, 3e-4)
+    assert not verify(2e-3, 0)
 
 
 def test_given_inputs(module):
