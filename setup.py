@@ -14,7 +14,7 @@ from setuptools.command.build_ext import build_ext
 class CMakeBuild(build_ext):
     def run(self) -> None:
         source = Path(__file__).resolve().parent
-        build = Path(self.build_temp).resolve()
+        build = Path(os.environ.get("ONNXRNN_BUILD_DIR", self.build_temp)).resolve()
         in_place = self.inplace or self.editable_mode
         package = (source / "python" if in_place else Path(self.build_lib).resolve()) / "onnxrnn"
         # An environment that is not activated still has its own CMake and Ninja.

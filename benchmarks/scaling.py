@@ -29,19 +29,20 @@ def in_denormals(row: Row) -> contenders.Inputs:
     """Silence after a start from the smallest normal number, so that the state only shrinks."""
     inputs = row.inputs()
     tiny = torch.finfo(torch.float32).tiny
-    states = {name: inputs[name].sign() * tiny for name in inputs if name.startswith("initial_")}
+    changed = {name: inputs[name].sign() * tiny for name in inputs if name.startswith("initial_")}
     # Gates that keep most of the state hold it among the denormals, where it stops decaying.
     bias = torch.zeros(2, GATES[row.kind], row.H)
     if row.kind == "rnn":
-        states["R"] = 0.99 * torch.eye(row.H)[None]
+        changed["R"] = 0.99 * torch.eye(row.H)[None]
     else:
+        changed["R"] = inputs["R"] / 100
         bias[0, 2 if row.kind == "lstm" else 0] = 5
-    return inputs | states | {"X": torch.zeros_like(inputs["X"]), "B": bias.view(1, -1)}
+    return inputs | changed | {"X": torch.zeros_like(inputs["X"]), "B": bias.view(1, -1)}
 
 
 def main() -> None:
     command = parser(__doc__)
-    command.set_defaults(rounds=3)
+    command.set_defaults(threads=[1])
     options = command.parse_args()
     report = Report(options.output, "scaling")
     rows = [Row(kind, 1000, 2, 32, 32) for kind in GATES]

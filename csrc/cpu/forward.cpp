@@ -8,7 +8,8 @@ namespace onnxrnn::cpu {
 namespace {
 
 // A stage's products for this many bytes' worth of units go straight on to the cell, from L1.
-constexpr int64_t kBlockBytes = 8192;
+const int64_t kBlockBytes = getenv("BB") ? atoi(getenv("BB")) : 8192;
+const int64_t kChunkRows = getenv("CR") ? atoi(getenv("CR")) : 192;
 
 // The weights of one product. Its result has, for each vector of units, one vector for each gate.
 template <class T>
@@ -34,7 +35,7 @@ class ForwardJob : public Job<T> {
       : Base(problem, machine, direction, rows, sharing.parts, scratch),
         group_(group),
         groups_(sharing.groups),
-        chunk_rows_(std::min(kMaxRows, batch_rows_ * std::min(rows[0].length, kMaxRows))),
+        chunk_rows_(std::min(std::max(kChunkRows, batch_rows_), batch_rows_ * std::min(rows[0].length, kChunkRows))),
         x_row_(Base::stride_for(sizes_.input)),
         input_row_(Base::stride_for(Base::whole_vectors(sizes_.hidden) * spec_.input.gates.count)),
         block_size_(std::max<int64_t>(kBlockBytes / sizeof(T),
@@ -44,6 +45,8 @@ class ForwardJob : public Job<T> {
         blocks_(scratch.take<T>({sharing.parts, block_size_})) {
     const int64_t steps = schedule.rows[0].length;
     input_ = prepare(spec_.input, sizes_.hidden, sizes_.input, schedule.real_steps, 1, scratch);
+    packs_as_it_goes_ = input_.packed != nullptr && Base::batches() == 1 &&
+                        batch_rows_ * rows[0].length <= chunk_rows_;
     for (int stage = 0; stage < spec_.stages.count; ++stage) {
       stages_[stage] = prepare(spec_.stages[stage], Base::units_of(stage), Base::depth_of(stage),
                                schedule.real_steps / std::max<int64_t>(steps, 1), steps, scratch);
@@ -148,7 +151,7 @@ class ForwardJob : public Job<T> {
       for (int stage = 0; stage < spec_.stages.count; ++stage) {
         pack(stages_[stage], Base::share_of(Base::units_of(stage), part));
       }
-      pack(input_, Base::share_of(sizes_.hidden, part));
+      if (!packs_as_it_goes_) pack(input_, Base::share_of(sizes_.hidden, part));
     }
     const Range rows = piece_of(batch.count, part, crew_.parts());
     Base::load_state(views_[kInitialH], batch, rows, sizes_.output, Base::plane(kHidden));
@@ -170,6 +173,24 @@ class ForwardJob : public Job<T> {
     }
   }
 
+  void project(int64_t rows, int part) const {
+    const Range units = Base::share_of(sizes_.hidden, part);
+    if (!packs_as_it_goes_) {
+      return multiply(input_, units, x_, x_row_, rows, inputs_ + units.begin * input_.count,
+                      input_row_, true);
+    }
+    // Each strip of W is packed over the one before, and so never leaves the cache.
+    const int64_t strip = kernels_.tile_vectors * lanes_;
+    for (int64_t unit = units.begin; unit < units.end; unit += strip) {
+      Weights<T> weights = input_;
+      weights.packed = panels(input_, units.begin);
+      for (View& gate : weights.gates) gate = advanced(gate, unit, 0);
+      const Range first{0, std::min(strip, units.end - unit)};
+      pack(weights, first);
+      multiply(weights, first, x_, x_row_, rows, inputs_ + unit * input_.count, input_row_, false);
+    }
+  }
+
   void run_chunk(const Batch& batch, const Chunk& chunk, Step<T>& step,
                  Crew::Member& member) const {
     step.inputs = inputs_;
@@ -178,11 +199,7 @@ class ForwardJob : public Job<T> {
       step.records = Base::records_at(batch, time);
       for (int stage = 0; stage < spec_.stages.count; ++stage) {
         member.phase([&](int part) {
-          if (stage == 0 && time == chunk.steps.begin) {
-            const Range units = Base::share_of(sizes_.hidden, part);
-            multiply(input_, units, x_, x_row_, chunk.rows, inputs_ + units.begin * input_.count,
-                     input_row_, true);
-          }
+          if (stage == 0 && time == chunk.steps.begin) project(chunk.rows, part);
           run_stage(batch, time, stage, part, step);
         });
       }
@@ -221,11 +238,23 @@ class ForwardJob : public Job<T> {
     for (int64_t turn = 0; turn < blocks; ++turn) {
       step.first_unit = units.begin + (last_first ? blocks - 1 - turn : turn) * block_units;
       step.end_unit = std::min(step.first_unit + block_units, units.end);
+      if (step.rows > 2) prefetch_inputs(step);
       multiply(weights, {step.first_unit, step.end_unit}, step.planes[spec_.stages[stage].plane],
                plane_row_, step.rows, products, step.product_row, last_first);
       cell_.forward[stage](step);
     }
     move_ports(true);
+  }
+
+  // The block's projected inputs lie a row apart, which the processor's prefetcher cannot follow.
+  void prefetch_inputs(const Step<T>& step) const {
+    for (int64_t row = 0; row < step.rows; ++row) {
+      const T* const line = step.inputs + row * input_row_;
+      for (int64_t at = step.first_unit * input_.count; at < step.end_unit * input_.count;
+           at += 64 / sizeof(T)) {
+        __builtin_prefetch(line + at, 0, 2);
+      }
+    }
   }
 
   // Writes the final states, and the zeros past each sequence's end.
@@ -268,6 +297,7 @@ class ForwardJob : public Job<T> {
   T* const inputs_;  // its product with W
   T* const blocks_;  // for each part, a block of a stage's product
   Weights<T> input_;
+  bool packs_as_it_goes_;  // W, when it is used only once
   std::array<Weights<T>, kMaxStages> stages_;
 };
 

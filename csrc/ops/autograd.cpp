@@ -166,6 +166,11 @@ void backward_kernel(const Invocation& invocation) {
   if (std::ranges::none_of(tensors, differentiated)) {
     return run_below_autograd(invocation, invocation.stack);
   }
+  // A tracer calls this with the GIL held, and the autograd engine cannot run then.
+  TORCH_CHECK(!c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PythonDispatcher),
+              "onnxrnn::", invocation.definition.name,
+              ": a traced backward pass cannot be differentiated while it is traced again; take "
+              "second derivatives outside torch.compile and torch.export");
   const Call call = invocation.parse();
   check_backward(call, invocation.namer(), invocation.grad_outputs(), invocation.needed());
   invocation.finish(gradients_through(portable_forward, call, invocation.namer(),

@@ -67,13 +67,17 @@ portable::Directions take_apart(const Call& call, const Namer& name_of) {
   return operands;
 }
 
-void widen_halves(portable::Directions& operands) {
+void widen_halves(const Call& call, portable::Directions& operands) {
   for (portable::Tensors& direction : operands) {
     for (Tensor& tensor : direction) {
       if (tensor.defined() && at::isReducedFloatingType(tensor.scalar_type())) {
         tensor = tensor.to(at::kFloat);
       }
     }
+  }
+  // With one copy of X, the directions' gradients are summed before they are rounded.
+  if (call.layer.directions() == 2 && call.places[kX].axes.direction < 0) {
+    operands[1][kX] = operands[0][kX];
   }
 }
 
@@ -87,7 +91,7 @@ Tensors run(const Call& call, const Namer& name_of, Route route) {
   const bool use_aten =
       route != Route::Portable && portable::aten_can_express(call.layer, operands, wanted);
   TORCH_CHECK(use_aten || route != Route::Aten, "ATen's operators cannot express this call");
-  if (!use_aten || !call.follows_torch_nn) widen_halves(operands);
+  if (!use_aten || !call.follows_torch_nn) widen_halves(call, operands);
   use_aten ? portable::run_aten(call.layer, operands)
            : portable::run_steps(call.layer, operands, wanted);
 

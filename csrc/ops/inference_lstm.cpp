@@ -32,8 +32,13 @@ struct LayerStack {
     }
     for (const int index : {1, 2}) {
       const Tensor& state = inputs[index];
+      const char* const name = index == 1 ? "h0" : "c0";
+      if (state.is_nested() || state.layout() != at::kStrided) {
+        reject("input_list[", index, "] (", name, ") must be a dense tensor, got a ",
+               state.is_nested() ? "nested" : c10::str(state.layout()), " one");
+      }
       if (state.dim() != 3 || state.sym_size(0) != layers * directions) {
-        reject("input_list[", index, "] (", index == 1 ? "h0" : "c0",
+        reject("input_list[", index, "] (", name,
                ") must have shape [num_layers*D, N, H] = [", layers * directions, ", N, H], got ",
                state.sym_sizes());
       }

@@ -60,7 +60,10 @@ struct Invocation {
   Tensors grad_outputs() const {
     Tensors gradients;
     for (const c10::IValue& value : torch::jit::peek(stack, 0, count()).toListRef()) {
-      gradients.push_back(value.isTensor() ? value.toTensor() : at::Tensor());
+      // The dispatcher does not resolve lazy zeros and signs in a list of optional tensors.
+      const at::Tensor gradient = value.isTensor() ? value.toTensor() : at::Tensor();
+      const bool absent = !gradient.defined() || gradient._is_zerotensor();
+      gradients.push_back(absent ? at::Tensor() : gradient.resolve_neg());
     }
     return gradients;
   }

@@ -13,6 +13,14 @@ inline constexpr int kDotRows = kRegisters == 32 ? 6 : 3;
 template <class T>
 inline constexpr int kDotUnits = kLanes<T> < 4 ? kLanes<T> : 4;
 
+// A vector read from here, n short of the middle, masks out its first n lanes.
+template <class T>
+inline constexpr auto kLastLanes = [] {
+  std::array<Integer<T>, 2 * kLanes<T>> lanes{};
+  for (int lane = kLanes<T>; lane < 2 * kLanes<T>; ++lane) lanes[lane] = -1;
+  return lanes;
+}();
+
 // Writes the sum of each vector's lanes.
 template <class T>
 ONNXRNN_INLINE void store_lane_sums(T* target, const std::array<Vec<T>, kDotUnits<T>>& sums) {
@@ -30,63 +38,105 @@ ONNXRNN_INLINE void store_lane_sums(T* target, const std::array<Vec<T>, kDotUnit
   store(target, total);
 }
 
-template <class Element, int Rows, class T = typename Element::Value>
-ONNXRNN_INLINE void dot_tile(const T* a, int64_t a_row,
-                             const std::array<const typename Element::Stored*, kDotUnits<T>>& w,
-                             const typename Element::Stored* ahead, int64_t depth, T* c,
-                             int64_t c_row) {
+// Runs Rows rows of the product, from `row` on, against Groups groups of W's rows, from `unit` on.
+template <class Element, int Rows, int Groups, class T = typename Element::Value>
+ONNXRNN_INLINE void dot_tile(const DotProduct<T>& product, int64_t row, int64_t unit,
+                             int64_t ahead_by) {
+  using Stored = typename Element::Stored;
   constexpr int kWidth = kLanes<T>;
-  constexpr int kUnits = kDotUnits<T>;
-  std::array<std::array<Vec<T>, kUnits>, Rows> sums{};
-  const auto add_terms = [&](int64_t k, const auto& filter) __attribute__((always_inline)) {
-    std::array<Vec<T>, Rows> values;
-    unroll<Rows>(ONNXRNN_EACH(r) { values[r] = filter(load(a + r * a_row + k)); });
-    unroll<kUnits>(ONNXRNN_EACH(u) {
-      Vec<T> weight = filter(Element::read(w[u] + k));
-      if constexpr (Rows > 1) hold_in_register(weight);
-      unroll<Rows>(ONNXRNN_EACH(r) { sums[r][u] = fma(values[r], weight, sums[r][u]); });
-    });
+  constexpr int kGroup = kDotUnits<T>;
+  constexpr int kUnits = Groups * kGroup;
+  std::array<const T*, Rows> a;
+  std::array<const Stored*, kUnits> w;
+  unroll<Rows>(ONNXRNN_EACH(r) { a[r] = product.a + (row + r) * product.a_row; });
+  w[0] = static_cast<const Stored*>(product.w.data) + unit * product.w.row;
+  unroll<kUnits - 1>(ONNXRNN_EACH(u) {  // spare units repeat the last one
+    w[u + 1] = w[u] + (Groups > 1 || unit + u + 1 < product.units ? product.w.row : 0);
+  });
+  const Stored* ahead = w[0] + ahead_by * product.w.row;
+  const auto move_on = [&](int64_t count) __attribute__((always_inline)) {
+    unroll<Rows>(ONNXRNN_EACH(r) { advance(a[r], count); });
+    unroll<kUnits>(ONNXRNN_EACH(u) { advance(w[u], count); });
   };
 
-  constexpr int kBytes = kUnits * kWidth * sizeof(*ahead);
-  int64_t k = 0;
-  for (; k + kWidth <= depth; k += kWidth) {
-    unroll<(kBytes + kCacheLine - 1) / kCacheLine>(ONNXRNN_EACH(line) {
-      __builtin_prefetch(ahead + k * kUnits + line * kCacheLine / sizeof(*ahead));
+  std::array<std::array<std::array<Vec<T>, kGroup>, Groups>, Rows> sums{};
+  const auto add_terms = [&](int vector, const auto& filter) __attribute__((always_inline)) {
+    std::array<Vec<T>, Rows> values;
+    unroll<Rows>(ONNXRNN_EACH(r) { values[r] = filter(load(a[r] + vector * kWidth)); });
+    unroll<kUnits>(ONNXRNN_EACH(u) {
+      const Vec<T> weight = filter(Element::read(w[u] + vector * kWidth));
+      unroll<Rows>(ONNXRNN_EACH(r) {
+        accumulate(sums[r][u / kGroup][u % kGroup], values[r], weight);
+      });
     });
-    add_terms(k, [](Vec<T> value) __attribute__((always_inline)) { return value; });
+  };
+  const auto whole = [](Vec<T> value) __attribute__((always_inline)) { return value; };
+
+  for (int64_t left = product.depth / (2 * kWidth); left > 0; --left) {
+    prefetch<2 * kUnits * kWidth * sizeof(Stored), kLevel1>(ahead);
+    advance(ahead, 2 * kUnits * kWidth);
+    add_terms(0, whole);
+    add_terms(1, whole);
+    move_on(2 * kWidth);
   }
-  if (k < depth) {  // the last vector overlaps the one before, so as not to read past the row
-    const Mask<T> fresh = ~first_lanes<T>(k + kWidth - depth);
-    add_terms(depth - kWidth,
-              [&](Vec<T> value) __attribute__((always_inline)) { return keep(fresh, value); });
+  if ((product.depth & kWidth) != 0) {
+    add_terms(0, whole);
+    move_on(kWidth);
   }
-  unroll<Rows>(ONNXRNN_EACH(r) { store_lane_sums<T>(c + r * c_row, sums[r]); });
+  if (const int64_t seen = -product.depth & (kWidth - 1); seen != 0) {
+    // The last vector overlaps the one before, so as not to read past the row.
+    move_on(-seen);
+    add_terms(0, [&](Vec<T> value) __attribute__((always_inline)) {
+      return keep(load(kLastLanes<T>.data() + kWidth - seen), value);
+    });
+  }
+
+  unroll<Groups>(ONNXRNN_EACH(group) {
+    const uint64_t first = unit + group * kGroup;
+    T* const c = product.c + first / kWidth * product.c_vector + first % kWidth;
+    unroll<Rows>(
+        ONNXRNN_EACH(r) { store_lane_sums<T>(c + (row + r) * product.c_row, sums[r][group]); });
+  });
+}
+
+// Runs Rows rows against W's rows [begin, end).
+template <class Element, int Rows, class T = typename Element::Value>
+[[gnu::noinline]] void dot_strip(const DotProduct<T>& shared, int64_t row, int64_t begin,
+                                 int64_t end, int64_t ahead_by) {
+  const DotProduct<T> product = shared;
+  // One row needs two groups to have enough sums in flight.
+  constexpr int kGroups = Rows == 1 ? 2 : 1;
+  constexpr int kUnits = kGroups * kDotUnits<T>;
+  const int64_t tiles = kGroups == 1 ? divide_up(end - begin, kUnits) : (end - begin) / kUnits;
+  const int64_t step = product.last_first ? -kUnits : kUnits;
+  int64_t unit = product.last_first ? begin + (tiles - 1) * kUnits : begin;
+  for (int64_t left = tiles; left > 0; --left, unit += step) {
+    dot_tile<Element, Rows, kGroups>(product, row, unit, ahead_by * step / kDotUnits<T>);
+  }
+  if constexpr (kGroups > 1) {
+    for (unit = begin + tiles * kUnits; unit < end; unit += kDotUnits<T>) {
+      dot_tile<Element, Rows, 1>(product, row, unit, 0);
+    }
+  }
 }
 
 template <class Element, class T = typename Element::Value>
-void dot_elements(const DotProduct<T> product) {
-  using Stored = typename Element::Stored;
-  constexpr int kUnits = kDotUnits<T>;
-  const auto* const weights = static_cast<const Stored*>(product.w.data);
+void dot_elements(const DotProduct<T>& product) {
+  constexpr int64_t kStripBytes = 6144;  // of W, kept in L1 for all the rows
+  constexpr int kGrain = 2 * kDotUnits<T>;
   const EvenCut rows(product.rows, kDotRows);
-  const int64_t groups = divide_up(product.units, kUnits);
-  const int64_t step = product.last_first ? -kUnits : kUnits;
-  int64_t unit = product.last_first ? (groups - 1) * kUnits : 0;
-
-  for (int64_t left = groups; left > 0; --left, unit += step) {
-    std::array<const Stored*, kUnits> w;
-    // Spare units repeat the last one.
-    unroll<kUnits>(
-        ONNXRNN_EACH(u) { w[u] = weights + least(unit + u, product.units - 1) * product.w.row; });
-    const Stored* const ahead = left > 1 ? w[0] + step * product.w.row : w[0];
-    T* const c = product.c + unit / kLanes<T> * product.c_vector + unit % kLanes<T>;
+  const int64_t grain_bytes = kGrain * product.depth * sizeof(typename Element::Stored);
+  const int64_t units =
+      rows.pieces == 1 ? product.units : divide_up(kStripBytes, grain_bytes) * kGrain;
+  const int64_t strips = rows.pieces == 1 ? 1 : divide_up(product.units, units);
+  for (int64_t turn = 0; turn < strips; ++turn) {
+    const int64_t begin = (product.last_first ? strips - 1 - turn : turn) * units;
     for (int64_t piece = 0; piece < rows.pieces; ++piece) {
-      const int64_t row = rows.start(piece);
       unroll<kDotRows>(ONNXRNN_EACH(fewer) {
         if (rows.length(piece) != fewer + 1) return;
-        dot_tile<Element, fewer + 1>(product.a + row * product.a_row, product.a_row, w, ahead,
-                                     product.depth, c + row * product.c_row, product.c_row);
+        dot_strip<Element, fewer + 1>(product, rows.start(piece), begin,
+                                      least(begin + units, product.units),
+                                      rows.pieces == 1 ? kDotUnits<T> : units);
       });
     }
   }

@@ -34,11 +34,16 @@ ONNXRNN_INLINE V magnitude(V x) {
   return keep(~bits_as<Mask<Scalar<V>>>(splat(Scalar<V>{-0.0})), x);
 }
 
-// Horner's rule; the constant term comes first.
+// The constant term comes first. Horner's rule runs on pairs of terms, which halves its latency.
 template <class T, size_t Terms>
 ONNXRNN_INLINE Vec<T> polynomial(Vec<T> x, const std::array<T, Terms>& coefficients) {
-  Vec<T> sum = splat(coefficients[Terms - 1]);
-  unroll<Terms - 1>(ONNXRNN_EACH(i) { sum = fma(sum, x, splat(coefficients[Terms - 2 - i])); });
+  constexpr int kPairs = (Terms + 1) / 2;
+  const auto pair = [&](size_t index) __attribute__((always_inline)) {
+    const Vec<T> even = splat(coefficients[2 * index]);
+    return 2 * index + 1 < Terms ? fma(x, splat(coefficients[2 * index + 1]), even) : even;
+  };
+  Vec<T> sum = pair(kPairs - 1);
+  unroll<kPairs - 1>(ONNXRNN_EACH(i) { sum = fma(sum, x * x, pair(kPairs - 2 - i)); });
   return sum;
 }
 

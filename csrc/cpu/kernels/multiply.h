@@ -11,64 +11,75 @@ namespace onnxrnn::cpu::ONNXRNN_ISA {
 
 inline constexpr int kTileRows = 6;
 inline constexpr int kMaxTileVectors = 8;
+inline constexpr int kUnroll = 4;
 // How many vectors wide a tile of 1 to 6 rows is.
 inline constexpr std::array<int, kTileRows> kTileVectors =
     kRegisters == 32 ? std::array{8, 8, 8, 6, 4, 4} : std::array{8, 4, 4, 3, 2, 2};
 // Deeper products go in passes, so that a tile's panels stay in L1 and A in L2.
 inline constexpr int64_t kMaxTileDepth = 320;
+inline constexpr int64_t kResidentBytes = 300 << 10;
 
-// The product's `rows` and `last_first` play no part here. `ahead` is a panel to prefetch.
+// The product's `rows` and `last_first` play no part here. It prefetches from `ahead` on.
 template <class T, int Rows, int Vectors>
-void multiply_tile(const Product<T>& tile, const T* ahead) {
+void multiply_tile(const Product<T>& tile, const T* ahead, int64_t ahead_step) {
   constexpr int kWidth = kLanes<T>;
   std::array<std::array<Vec<T>, Vectors>, Rows> sums{};
-  const T* a = tile.a;
-  const T* b = tile.b;
-  const int64_t a_row = tile.a_row;
-  const int64_t b_panel = tile.b_panel;
+  std::array<const T*, Rows> a;
+  std::array<const T*, Vectors> b;
+  unroll<Rows>(ONNXRNN_EACH(r) { a[r] = tile.a + r * tile.a_row; });
+  unroll<Vectors>(ONNXRNN_EACH(v) { b[v] = tile.b + v * tile.b_panel; });
+  if constexpr (Rows > 1) {
+    unroll<Rows>(ONNXRNN_EACH(r) {
+      __builtin_prefetch(tile.c + r * tile.c_row, 1);
+      __builtin_prefetch(tile.c + r * tile.c_row + Vectors * kWidth - 1, 1);
+    });
+  }
 
   const auto add_term = [&](int k) __attribute__((always_inline)) {
     // Hold the shorter side in registers and stream the other past it.
     if constexpr (Vectors <= Rows) {
       std::array<Vec<T>, Vectors> weights;
-      unroll<Vectors>(ONNXRNN_EACH(v) { weights[v] = load(b + v * b_panel + k * kWidth); });
+      unroll<Vectors>(ONNXRNN_EACH(v) { weights[v] = load(b[v] + k * kWidth); });
       unroll<Rows>(ONNXRNN_EACH(r) {
-        const Vec<T> value = splat(a[r * a_row + k]);
-        unroll<Vectors>(ONNXRNN_EACH(v) { sums[r][v] = fma(value, weights[v], sums[r][v]); });
+        const Vec<T> value = splat(a[r][k]);
+        unroll<Vectors>(ONNXRNN_EACH(v) { accumulate(sums[r][v], value, weights[v]); });
       });
     } else {
       std::array<Vec<T>, Rows> values;
-      unroll<Rows>(ONNXRNN_EACH(r) { values[r] = splat(a[r * a_row + k]); });
+      unroll<Rows>(ONNXRNN_EACH(r) { values[r] = splat(a[r][k]); });
       unroll<Vectors>(ONNXRNN_EACH(v) {
-        Vec<T> weight = load(b + v * b_panel + k * kWidth);
-        if constexpr (Rows > 1) hold_in_register(weight);
-        unroll<Rows>(ONNXRNN_EACH(r) { sums[r][v] = fma(values[r], weight, sums[r][v]); });
+        const Vec<T> weight = load(b[v] + k * kWidth);
+        unroll<Rows>(ONNXRNN_EACH(r) { accumulate(sums[r][v], values[r], weight); });
       });
     }
   };
+  const auto move_on = [&](int terms) __attribute__((always_inline)) {
+    unroll<Rows>(ONNXRNN_EACH(r) { advance(a[r], terms); });
+    unroll<Vectors>(ONNXRNN_EACH(v) { advance(b[v], terms * kWidth); });
+  };
 
-  constexpr int kUnroll = kVectorBytes == 16 ? 4 : 2;
   for (int64_t left = tile.depth / kUnroll; left > 0; --left) {
     if constexpr (Rows > 1) {
-      unroll<kUnroll * kVectorBytes / kCacheLine>(
-          ONNXRNN_EACH(line) { __builtin_prefetch(ahead + line * kCacheLine / sizeof(T), 0, 2); });
-      ahead += kUnroll * kWidth;
+      prefetch<kUnroll * kVectorBytes, kLevel2>(ahead);
+      advance(ahead, ahead_step);
     }
     unroll<kUnroll>(add_term);
-    a += kUnroll;
-    b += kUnroll * kWidth;
+    move_on(kUnroll);
   }
-  for (int64_t left = tile.depth % kUnroll; left > 0; --left, ++a, b += kWidth) add_term(0);
+  for (int64_t left = tile.depth % kUnroll; left > 0; --left) {
+    add_term(0);
+    move_on(1);
+  }
 
   T* const c = tile.c;
   const int64_t c_row = tile.c_row;
-  const bool accumulate = tile.accumulate;
+  const bool adding = tile.accumulate;
   const int64_t last = tile.columns - (Vectors - 1) * kWidth;
   unroll<Rows>(ONNXRNN_EACH(r) {
     unroll<Vectors>(ONNXRNN_EACH(v) {
       T* const target = c + r * c_row + v * kWidth;
       const int64_t count = v == Vectors - 1 ? last : kWidth;
-      if (accumulate) sums[r][v] += read_some<Native<T>>(target, 1, count);
+      if (adding) sums[r][v] += read_some<Native<T>>(target, 1, count);
       write_some<Native<T>>(target, sums[r][v], count);
     });
   });
@@ -76,7 +87,7 @@ void multiply_tile(const Product<T>& tile, const T* ahead) {
 
 template <class T>
 inline constexpr auto kTiles = [] {
-  std::array<std::array<void (*)(const Product<T>&, const T*), kMaxTileVectors>, kTileRows> tiles{};
+  std::array<std::array<void (*)(const Product<T>&, const T*, int64_t), kMaxTileVectors>, kTileRows> tiles{};
   [&]<int... Index>(std::integer_sequence<int, Index...>) {
     const auto fill = [&]<int Rows, int Vectors>() {
       if constexpr (Vectors <= kTileVectors[Rows - 1]) {
@@ -104,6 +115,27 @@ struct EvenCut {
   ONNXRNN_INLINE int64_t length(int64_t piece) const { return size + (piece < larger ? 1 : 0); }
 };
 
+// The order in which a product takes its groups of panels and its passes over the depth.
+struct Walk {
+  int64_t turns;
+  int64_t passes;
+  bool passes_first;
+  int64_t turn = 0;
+  int64_t pass = 0;
+
+  // It ends one turn past the last, in the first pass: where the caller will most likely go on.
+  ONNXRNN_INLINE void next() {
+    const bool last_pass = pass + 1 == passes;
+    if (passes_first) {
+      turn += last_pass ? 1 : 0;
+      pass = last_pass ? 0 : pass + 1;
+    } else if (++turn == turns) {
+      turn = last_pass ? turns : 0;
+      pass = last_pass ? 0 : pass + 1;
+    }
+  }
+};
+
 template <class T>
 void multiply(const Product<T>& product) {
   constexpr int kWidth = kLanes<T>;
@@ -111,37 +143,41 @@ void multiply(const Product<T>& product) {
   const EvenCut rows(product.rows, kTileRows);
   const EvenCut vectors(divide_up(product.columns, kWidth), kTileVectors[rows.length(0) - 1]);
   const EvenCut passes(product.depth, kMaxTileDepth);
-
-  Product<T> tile = product;
-  const auto run_group = [&](int64_t pass, int64_t order) __attribute__((always_inline)) {
-    const int64_t step = product.last_first ? -1 : 1;
-    const int64_t group = product.last_first ? vectors.pieces - 1 - order : order;
-    const int64_t next = order + 1 < vectors.pieces ? group + step : group;
-    const int64_t first_column = vectors.start(group) * kWidth;
-    const T* const panels = product.b + passes.start(pass) * kWidth;
-    tile.b = panels + vectors.start(group) * product.b_panel;
-    tile.columns = product.columns - first_column;
-    tile.depth = passes.length(pass);
-    tile.accumulate = product.accumulate || pass > 0;
-    for (int64_t piece = 0; piece < rows.pieces; ++piece) {
-      tile.a = product.a + rows.start(piece) * product.a_row + passes.start(pass);
-      tile.c = product.c + rows.start(piece) * product.c_row + first_column;
-      // The first tiles each fetch one of the next group's panels.
-      const T* const ahead = piece < vectors.length(next)
-                                 ? panels + (vectors.start(next) + piece) * product.b_panel
-                                 : tile.b;
-      kTiles<T>[rows.length(piece) - 1][vectors.length(group) - 1](tile, ahead);
-    }
+  // When A fits in L2 whole, each group of panels is read from end to end. Otherwise a pass takes
+  // a slice of A through all the groups.
+  Walk walk{vectors.pieces, passes.pieces,
+            product.rows * product.depth * int64_t{sizeof(T)} <= kResidentBytes};
+  const auto group = [&] { return product.last_first ? walk.turns - 1 - walk.turn : walk.turn; };
+  const auto panels = [&] {
+    return product.b + vectors.start(group()) * product.b_panel + passes.start(walk.pass) * kWidth;
   };
 
-  if (rows.pieces == 1) {  // nothing is reused, so read each panel from end to end
-    for (int64_t order = 0; order < vectors.pieces; ++order) {
-      for (int64_t pass = 0; pass < passes.pieces; ++pass) run_group(pass, order);
+  // The first tiles fetch the next group's panels. Deep weights may come from main memory, too
+  // slowly for that, so there the tiles share each panel in segments.
+  constexpr int kPanels = kTileVectors.back();
+  const int64_t segments = passes.pieces > 1 && rows.pieces > kPanels ? rows.pieces / kPanels : 1;
+  const int64_t ahead_step = segments == 1 ? kUnroll * kWidth : divide_up(kUnroll * kWidth, segments);
+
+  Product<T> tile = product;
+  for (const T* next = panels(); walk.turn < walk.turns;) {
+    const int64_t first_column = vectors.start(group()) * kWidth;
+    const int64_t first_term = passes.start(walk.pass);
+    const int64_t width = vectors.length(group());
+    tile.b = next;
+    tile.columns = product.columns - first_column;
+    tile.depth = passes.length(walk.pass);
+    tile.accumulate = product.accumulate || walk.pass > 0;
+    walk.next();
+    next = panels();
+    for (int64_t piece = 0; piece < rows.pieces; ++piece) {
+      tile.a = product.a + rows.start(piece) * product.a_row + first_term;
+      tile.c = product.c + rows.start(piece) * product.c_row + first_column;
+      const T* const ahead = piece >= segments * kPanels
+                                 ? tile.b
+                                 : next + piece % kPanels * product.b_panel +
+                                       piece / kPanels * (tile.depth / kUnroll) * ahead_step;
+      kTiles<T>[rows.length(piece) - 1][width - 1](tile, ahead, ahead_step);
     }
-    return;
-  }
-  for (int64_t pass = 0; pass < passes.pieces; ++pass) {
-    for (int64_t order = 0; order < vectors.pieces; ++order) run_group(pass, order);
   }
 }
 

@@ -135,6 +135,41 @@ ONNXRNN_INLINE void hold_in_register([[maybe_unused]] V& value) {
 #endif
 }
 
+// sum += a * b, in place: left alone, GCC moves sums between registers, and spills some.
+template <class V>
+ONNXRNN_INLINE void accumulate(V& sum, V a, V b) {
+#if defined(__AVX512F__) || (defined(__FMA__) && ONNXRNN_VECTOR_BYTES == 32)
+  V result = sum;
+  if constexpr (sizeof(Scalar<V>) == 4) {
+    asm("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
+  } else {
+    asm("vfmadd231pd %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
+  }
+  sum = result;
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
+inline constexpr int kLevel1 = 3;
+inline constexpr int kLevel2 = 2;
+
+// The address need not be valid.
+template <int Bytes, int Level>
+ONNXRNN_INLINE void prefetch(const void* address) {
+  unroll<(Bytes + kCacheLine - 1) / kCacheLine>(ONNXRNN_EACH(line) {
+    __builtin_prefetch(static_cast<const char*>(address) + line * kCacheLine, 0, Level);
+  });
+}
+
+// Moves a pointer on, out of the optimiser's sight. Otherwise it derives all of a tile's pointers
+// from one, with more offsets than there are registers.
+template <class Item>
+ONNXRNN_INLINE void advance(Item*& pointer, int64_t count) {
+  pointer += count;
+  asm("" : "+r"(pointer));
+}
+
 // Lane j of the result is lane Pick(j) of a and b laid end to end.
 template <auto Pick, class V>
 ONNXRNN_INLINE V shuffle(V a, V b) {

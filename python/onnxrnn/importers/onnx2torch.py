@@ -32,7 +32,7 @@ _displaced_graph_class: Any = OnnxGraph
 
 
 def register() -> None:
-    """Make `onnx2torch.convert` use the operators, for every opset. Calling it again is harmless."""
+    """Make `onnx2torch.convert` use the operators, for every opset. Repeating it is harmless."""
     global _displaced_graph_class
     for description, ours in _CONVERTERS.items():
         if _CONVERTER_REGISTRY.get(description) is not ours:

@@ -39,7 +39,8 @@ class Importer:
         module = self._converted[model]
         inputs = [value for value in op.inputs if value is not None]
 
-        if all(map(_is_portable, module.converted.graph.nodes)):
+        # Later steps take inline calls for pure, which a custom operator's need not be.
+        if domain_of(op.node) == "" and all(map(_is_portable, module.converted.graph.nodes)):
             results = _replay(b, module.converted.graph, inputs)
         elif b.folds(inputs):
             results = module(*inputs)

@@ -104,7 +104,8 @@ def _check_sizes(graph: fx.Graph, inputs: dict[fx.Node, fx.Node], ranges: dict[A
         pattern = [-1 if getattr(size, "free_symbols", None) else int(size) for size in sizes]
         graph.call_function(_runtime.check_input, (tensor, original.name, pattern))
         for axis in (axis for axis, fixed in enumerate(pattern) if fixed < 0):
-            size, expression = fx.Proxy(tensor).size(axis), sizes[axis]
+            size: Any = fx.Proxy(tensor).size(axis)
+            expression = sizes[axis]
             (symbol,) = expression.free_symbols  # a Dim, or a linear function of one
             factor, offset = int(expression.coeff(symbol)), int(expression.subs(symbol, 0))
             root = symbols.setdefault(symbol, (size - offset) // factor)

@@ -77,7 +77,7 @@ def test_an_if_on_data_keeps_both_branches(tmp_path):
     model = onnx.load(tmp_path / "if.onnx")
     assert len(recurrent_nodes(model.graph)) == 2
     feeds = dict(zip((value.name for value in source.graph.input), inputs, strict=True))
-    other = {k: x if x.dtype.kind == "f" else (x == 0).astype(x.dtype) for k, x in feeds.items()}
+    other = {k: x if x.dtype.kind == "f" else np.array(x == 0, x.dtype) for k, x in feeds.items()}
     assert not np.allclose(run_ort(source, feeds)[0], run_ort(source, other)[0])
     assert_agrees(source, model, feeds)
     assert_agrees(source, model, other)

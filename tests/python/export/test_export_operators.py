@@ -136,12 +136,12 @@ def test_attributes_leave_a_runtime_no_choice(exporter, tmp_path):
 def test_a_call_on_constants_is_not_folded_by_an_evaluator_that_ignores_clip(exporter, tmp_path):
     class Shifted(Calls):
         def forward(self, shift):
-            return tuple(output + shift for output in super().forward()[::2])
+            return tuple(output + shift for output in super().forward()[:6:2])
 
-    chosen = [make_call(kind, optional=(), clip=0.25) for kind in ("gru", "rnn")]
+    chosen = [make_call(kind, optional=(), clip=0.25) for kind in ("gru", "rnn", "lstm")]
     module, shift = Shifted(chosen, stored=("X", *WEIGHTS)).eval(), [torch.zeros(1)]
     model = export(exporter, module, shift, tmp_path)
-    assert_matches(run_exported(model, shift), module.expected()[::2])
+    assert_matches(run_exported(model, shift), module.expected()[:6:2])
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)

@@ -58,7 +58,7 @@ def beyond_the_outputs():
     extra = {}
     for name in ("lstm", "gru", "rnn", "nn_lstm", "extended_lstm", "sru"):
         # The LSTM has the sizes of the documented figure; narrower layers keep the others quick.
-        case = make_case(name, 1, 8, *((64, 64) if name == "lstm" else (16, 16)))
+        case = make_case(name, 1, 8, *((64, 64) if name == "lstm" else (8, 8)))
         tensors = stretched(case, 200_000)
         peak, outputs = peak_during(lambda case=case, tensors=tensors: case.apply(tensors))
         extra[name] = peak - mebibytes(outputs)
@@ -78,7 +78,7 @@ def peaks_by_length():
 
     peaks = {}
     for name in EVERY_OP:
-        case = make_case(name, 1, 2, 16, 16)
+        case = make_case(name, 1, 1, 8, 8)
         run(case, 1000)
         peaks[name] = [peak_during(lambda c=case, T=T: run(c, T))[0] for T in (20_000, 200_000)]
     return peaks

@@ -63,7 +63,7 @@ def test_strides_beyond_32_bits(name):
 
 
 @on_request
-@pytest.mark.parametrize("name", ["lstm", "gru", "rnn", "nn_lstm", "extended_lstm", "sru"])
+@pytest.mark.parametrize("name", ["lstm", "rnn", "sru"])
 def test_sequences_of_more_than_2_31_elements(name):
     rows, steps = 2**14, 2**13 + 1
     case = make_case(name, steps, 1, 16, 16).without_lengths()

@@ -55,7 +55,12 @@ def test_backward_operators(name, device):
 
 def test_a_backward_operator_that_is_itself_differentiated():
     case = make_case("rnn", T=2)
-    assert_passes(*backward_call(case, case.tensors(grad=True)))
+    operator, arguments, keywords = backward_call(case, case.tensors(grad=True))
+    eager = ("test_schema", "test_autograd_registration", "test_faketensor")
+    results = torch.library.opcheck(operator, arguments, keywords, test_utils=eager)
+    assert set(results.values()) == {"SUCCESS"}
+    with pytest.raises(Exception, match="take second derivatives outside"):
+        torch.library.opcheck(operator, arguments, keywords, test_utils="test_aot_dispatch_dynamic")
 
 
 @each_device

@@ -40,7 +40,11 @@ def reduce(b: Builder, op: Operation) -> Any:
     is_integral = dtype is not None and not dtype.is_floating_point
 
     result = x if before is None else b.call(before, x)
-    if is_integral and reduction is torch.mean:
+    # PyTorch has no integer mean, and its float16 sum of exponentials overflows.
+    widens = (reduction is torch.mean and is_integral) or (
+        reduction is torch.logsumexp and dtype == torch.float16
+    )
+    if widens:
         result = b.call("double", result)
     if reduction is torch.prod:  # takes one axis at a time
         for axis in sorted(positive_axes(axes, len(known_shape(x))), reverse=True):
@@ -50,7 +54,7 @@ def reduce(b: Builder, op: Operation) -> Any:
     elif axes:
         result = b.call(reduction, result, axes, keep)
     result = result if after is None else b.call(after, result)
-    return b.call("to", result, x) if is_integral else result
+    return b.call("to", result, x) if is_integral or widens else result
 
 
 @handles("ArgMax", "ArgMin")

@@ -185,7 +185,7 @@ def _max_pool(b: Builder, x: Any, window: _Window, settings: list[Any], ceil_mod
 def _window_sums(b: Builder, x: Any, window: _Window, shape: list[Size]) -> Any:
     planes = b.call("unsqueeze", b.call("flatten", x, 0, 1), 1)
     ones = b.call("new_ones", x, [1, 1, *window.kernel])
-    settings = window.strides, [0] * len(window.kernel), window.dilations
+    settings = window.strides, [0] * len(window.kernel), window.dilations, 1
     return b.call(
         "reshape", b.call(_function(torch, "conv", window), planes, ones, None, *settings), shape
     )

@@ -1,0 +1,138 @@
+#pragma once
+
+// A random call of the engine, with each operand of each direction in a buffer of its own.
+
+#include <algorithm>
+#include <cmath>
+
+#include "support.h"
+
+namespace onnxrnn::cpu {
+
+template <class T>
+using Buffers = std::array<std::array<std::vector<T>, kOperands>, 2>;
+
+struct Shape {
+  CellKind cell;
+  Sizes<int64_t> sizes;
+  bool busy;  // ragged, bidirectional, and with every optional operand of the cell
+};
+
+inline std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+  return stream << "cell " << static_cast<int>(shape.cell) << ", T " << shape.sizes.steps << ", N "
+                << shape.sizes.batch << ", I " << shape.sizes.input << ", H " << shape.sizes.hidden
+                << (shape.busy ? ", busy" : "");
+}
+
+// Each size for each cell, plain and busy.
+inline std::vector<Shape> shapes_of(std::initializer_list<std::array<int64_t, 4>> sizes) {
+  std::vector<Shape> shapes;
+  for (const auto [steps, batch, input, hidden] : sizes) {
+    for (int kind = 0; kind < kCellKinds; ++kind) {
+      const auto cell = static_cast<CellKind>(kind);
+      for (const bool busy : {false, true}) {
+        const int64_t projected = busy ? hidden + 9 : hidden / 2 + 1;
+        const int64_t output = cell == CellKind::ProjectedLstm ? projected : hidden;
+        shapes.push_back({cell, {steps, batch, input, hidden, output}, busy});
+      }
+    }
+  }
+  return shapes;
+}
+
+template <class T>
+class Sample {
+ public:
+  explicit Sample(const Shape& shape)
+      : sizes(shape.sizes),
+        layer(plain_layer(shape.cell, shape.busy ? Direction::Bidirectional : Direction::Forward)),
+        busy_(shape.busy) {
+    std::mt19937 random(1);
+    for (int64_t n = 0; shape.busy && n < sizes.batch; ++n) {
+      lengths.push_back(n == 0 ? sizes.steps : static_cast<int64_t>(random() % (sizes.steps + 1)));
+    }
+    for_each_operand([&](int direction, Operand operand) {
+      const bool matrix = operand == kW || operand == kR || operand == kProjection;
+      const double bound = matrix ? 1 / std::sqrt(static_cast<double>(columns(operand))) : 1;
+      values[direction][operand] = random_values<T>(count(operand), bound, random);
+      gradients[direction][operand] =
+          random_values<T>(count(operand), operand >= kFirstOutput ? 1 : 0, random);
+    });
+  }
+
+  template <class Visit>
+  void for_each_operand(const Visit& visit) const {
+    for (int direction = 0; direction < layer.directions(); ++direction) {
+      for (int operand = 0; operand < kOperands; ++operand) {
+        if (has(static_cast<Operand>(operand))) visit(direction, static_cast<Operand>(operand));
+      }
+    }
+  }
+
+  int64_t columns(Operand operand) const { return extent_of(operand, layer, sizes).columns; }
+
+  void run(const Machine& machine, bool with_backward) {
+    Problem problem{layer, sizes, sizeof(T) == 8, lengths, views(values)};
+    const int64_t steps = with_backward ? layer.directions() * sizes.steps * sizes.batch : 0;
+    std::vector<T> records(steps * record_size(problem, machine));
+    problem.records = records.data();
+    forward(problem, machine);
+    if (with_backward) backward(problem, views(gradients), machine);
+  }
+
+  // The function whose gradient the backward pass finds.
+  double loss() const {
+    double sum = 0;
+    for_each_operand([&](int direction, Operand operand) {
+      if (operand < kFirstOutput) return;
+      const std::vector<T>& output = values[direction][operand];
+      for (size_t i = 0; i < output.size(); ++i) sum += output[i] * gradients[direction][operand][i];
+    });
+    return sum;
+  }
+
+  Sizes<int64_t> sizes;
+  Layer layer;
+  std::vector<int64_t> lengths;
+  Buffers<T> values;
+  Buffers<T> gradients;
+
+ private:
+  bool has(Operand operand) const {
+    const bool sru = layer.cell == CellKind::Sru;
+    const bool lstm = is_lstm(layer.cell);
+    if (operand == kR || operand == kRecurrentBias || operand == kFinalH) return !sru;
+    if (operand == kProjection) return layer.cell == CellKind::ProjectedLstm;
+    if (operand == kPeepholes || operand == kGates) return lstm && busy_;
+    if (operand == kInitialC || operand == kCells) return (lstm || sru) && busy_;
+    if (operand == kInitialH) return !sru && busy_;
+    if (operand == kHighway) return sru;
+    if (operand == kCellMask) return sru && busy_;
+    if (operand == kFinalC) return lstm;
+    return operand != kLengths;
+  }
+
+  static bool is_sequence(Operand operand) {
+    return operand == kX || operand == kHighway || operand == kY || operand >= kCells;
+  }
+  int64_t step_size(Operand operand) const {
+    const bool flat = operand == kInputBias || operand == kRecurrentBias || operand == kPeepholes;
+    return (flat ? 1 : extent_of(operand, layer, sizes).rows) * columns(operand);
+  }
+  int64_t count(Operand operand) const {
+    return (is_sequence(operand) ? sizes.steps : 1) * step_size(operand);
+  }
+
+  Views views(Buffers<T>& buffers) const {
+    Views result{};
+    for_each_operand([&](int direction, Operand operand) {
+      result[direction][operand] = view_of(
+          buffers[direction][operand], is_sequence(operand) ? step_size(operand) : 0, columns(operand));
+    });
+    return result;
+  }
+
+  bool busy_;
+};
+
+}  // namespace onnxrnn::cpu
