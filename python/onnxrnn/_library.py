@@ -1,6 +1,9 @@
 """Finds, checks and loads the operator library."""
 
 import importlib
+import json
+import shlex
+import sys
 from pathlib import Path
 
 import torch
@@ -13,6 +16,43 @@ except ModuleNotFoundError as error:
 
 def _minor_version(version: str) -> str:
     return ".".join(version.split(".")[:2])
+
+
+def _installed_source() -> list[str] | None:
+    """pip's arguments for the source of this installation, or None if a wheel was all it had."""
+    from importlib import metadata
+
+    try:
+        origin = json.loads(metadata.distribution("onnxrnn").read_text("direct_url.json") or "{}")
+    except metadata.PackageNotFoundError:
+        return None
+    url = origin.get("url")
+    if url is None or url.endswith(".whl"):
+        return None
+    if vcs := origin.get("vcs_info"):
+        return [f"{vcs['vcs']}+{url}@{vcs['commit_id']}"]
+    return ["--editable", url] if origin.get("dir_info", {}).get("editable") else [url]
+
+
+def _require_same_torch() -> None:
+    built = _minor_version(_built_with.TORCH)
+    if built == _minor_version(torch.__version__):
+        return
+    pip = [sys.executable, "-m", "pip", "install"]
+    rebuild = [*pip, "--no-build-isolation", "--no-deps", "--force-reinstall", "--no-cache-dir"]
+    source = _installed_source()
+    raise ImportError(
+        f"onnxrnn was built for torch {built}, but torch {torch.__version__} is installed. "
+        "Either install that torch:\n"
+        f"    {shlex.join([*pip, f'torch=={built}.*'])}\n"
+        f"or rebuild onnxrnn for this one{'' if source else ', in its source folder'}:\n"
+        f"    {shlex.join([*pip, 'setuptools>=77', 'pybind11>=2.13', 'cmake>=3.24', 'ninja'])}\n"
+        f"    {shlex.join(rebuild + (source or ['.']))}"
+    )
+
+
+# Another torch's ABI could crash the library, and its Python API could break our other modules.
+_require_same_torch()
 
 
 def library_path() -> str:
@@ -33,14 +73,5 @@ def build_info() -> dict[str, str]:
 
 
 def load() -> None:
-    """Registers the operators. Another torch's ABI could crash, so that is refused first."""
-    built, running = _minor_version(_built_with.TORCH), _minor_version(torch.__version__)
-    if built != running:
-        raise ImportError(
-            f"onnxrnn was built for torch {built}, but torch {torch.__version__} is installed. "
-            f'Either install that torch:\n    pip install "torch=={built}.*"\n'
-            "or rebuild onnxrnn for this one, from its source folder:\n"
-            "    pip install setuptools pybind11 cmake ninja\n"
-            "    pip install --no-build-isolation --no-deps --force-reinstall --no-cache-dir ."
-        )
+    """Registers the operators."""
     torch.ops.load_library(library_path())
