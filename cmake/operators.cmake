@@ -11,9 +11,11 @@ endfunction()
 ask_python(pybind11_DIR "import pybind11; print(pybind11.get_cmake_dir())")
 find_package(pybind11 CONFIG REQUIRED)
 
-ask_python(torch_facts "import torch; print(torch.__path__[0], torch.__version__, sep=';')")
-list(GET torch_facts 0 ONNXRNN_TORCH_ROOT)
-list(GET torch_facts 1 ONNXRNN_TORCH_VERSION)
+# Importing torch is slow, and warns in a build environment, which has no NumPy.
+ask_python(ONNXRNN_TORCH_ROOT
+  "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
+file(STRINGS "${ONNXRNN_TORCH_ROOT}/version.py" torch_version_line REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9][^'\"]*" ONNXRNN_TORCH_VERSION "${torch_version_line}")
 include(cmake/onnxrnn-torch.cmake)
 
 add_library(onnxrnn SHARED
@@ -24,9 +26,8 @@ add_library(onnxrnn SHARED
 target_link_libraries(onnxrnn PRIVATE onnxrnn_cpu onnxrnn::torch)
 # Wheels date their files alike, so another torch must change the command to cause a rebuild.
 target_compile_definitions(onnxrnn PRIVATE ONNXRNN_TORCH_VERSION="${ONNXRNN_TORCH_VERSION}")
-foreach(directory IN LISTS ONNXRNN_TORCH_INCLUDE)
-  target_compile_options(onnxrnn PRIVATE "-ffile-prefix-map=${directory}/=")
-endforeach()
+get_filename_component(torch_include "${ONNXRNN_TORCH_INCLUDE}" ABSOLUTE)  # no trailing slash
+target_compile_options(onnxrnn PRIVATE "-ffile-prefix-map=${torch_include}/=")
 
 pybind11_add_module(_C NO_EXTRAS csrc/python/module.cpp)
 target_link_libraries(_C PRIVATE onnxrnn_core onnxrnn)
