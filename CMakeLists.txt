@@ -5,6 +5,7 @@ project(onnxrnn VERSION ${version} LANGUAGES CXX)
 
 option(ONNXRNN_OPS "Build the operators and the Python module; without them torch is not needed" ON)
 option(ONNXRNN_TESTS "Build the GoogleTest suite" OFF)
+option(ONNXRNN_BASELINE_ONLY "Leave out the AVX2 and AVX-512 kernels" OFF)
 option(ONNXRNN_WERROR "Treat warnings as errors" OFF)
 set(ONNXRNN_SANITIZE "" CACHE STRING "A list for -fsanitize=, such as address,undefined")
 
@@ -29,7 +30,7 @@ endif()
 add_compile_options(-Wall -Wextra -Wno-psabi $<$<BOOL:${ONNXRNN_WERROR}>:-Werror>
                     "-ffile-prefix-map=${PROJECT_SOURCE_DIR}/=")
 if(ONNXRNN_SANITIZE)
-  add_compile_options(-g1 -fsanitize=${ONNXRNN_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_options(-fsanitize=${ONNXRNN_SANITIZE} -fno-sanitize-recover=all)
   add_compile_definitions(ONNXRNN_EXACT_SCRATCH)
   add_link_options(-fsanitize=${ONNXRNN_SANITIZE})
 endif()
@@ -48,12 +49,14 @@ function(onnxrnn_add_kernels target name vector_bytes)
   add_library(onnxrnn_${name} OBJECT ${PROJECT_SOURCE_DIR}/csrc/cpu/kernels/kernels.cpp)
   target_compile_definitions(onnxrnn_${name} PRIVATE ONNXRNN_ISA=${name}
                              ONNXRNN_ISA_NAME="${name}" ONNXRNN_VECTOR_BYTES=${vector_bytes})
-  target_compile_options(onnxrnn_${name} PRIVATE -O2 -ffp-contract=off ${ARGN})
+  target_compile_options(onnxrnn_${name} PRIVATE $<IF:$<BOOL:${ONNXRNN_SANITIZE}>,-O1,-O2>
+                         -ffp-contract=off ${ARGN})
   target_sources(${target} PRIVATE $<TARGET_OBJECTS:onnxrnn_${name}>)
 endfunction()
 
 onnxrnn_add_kernels(onnxrnn_cpu baseline 16)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT ONNXRNN_BASELINE_ONLY)
+  target_compile_definitions(onnxrnn_cpu PRIVATE ONNXRNN_X86_KERNELS)
   onnxrnn_add_kernels(onnxrnn_cpu avx2 32 -mavx2 -mfma -mf16c)
   onnxrnn_add_kernels(onnxrnn_cpu avx512 64 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c)
 endif()

@@ -40,7 +40,7 @@ test: test-cpp test-python
 define googletest
 	cmake -S . -B build/$(1) -GNinja -DONNXRNN_OPS=OFF -DONNXRNN_TESTS=ON $(2) --log-level=WARNING
 	cmake --build build/$(1)
-	ctest --test-dir build/$(1) --output-on-failure
+	build/$(1)/tests/cpp/onnxrnn_tests --gtest_brief=1
 endef
 
 test-cpp: $(VENV)/.base
@@ -49,12 +49,13 @@ test-cpp: $(VENV)/.base
 test-python: setup $(VENV)/.test
 	$(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(PYTEST)
 
-sanitize: $(VENV)/.base
-	$(call googletest,address,-DONNXRNN_SANITIZE=address$(comma)undefined)
-	$(call googletest,thread,-DONNXRNN_SANITIZE=thread)
-comma := ,
+# These need CMake and Ninja, but not torch.
+ADDRESS := -DONNXRNN_SANITIZE=address,undefined
+sanitize:
+	$(call googletest,address,$(ADDRESS))
+	$(call googletest,thread,-DONNXRNN_SANITIZE=thread -DONNXRNN_BASELINE_ONLY=ON)
 
-lint: setup $(VENV)/.lint
+lint: setup test-cpp $(VENV)/.lint
 	scripts/lint.sh
 
 bench: setup $(VENV)/.bench

@@ -1,6 +1,6 @@
 """One row's layer in onnxrnn and in each peer, all on the same weights and inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import onnx
@@ -52,6 +52,17 @@ def as_onnx_y(row: Row, output: torch.Tensor | PackedSequence) -> torch.Tensor:
     if isinstance(output, PackedSequence):
         output = pad_packed_sequence(output, total_length=row.T)[0]
     return output.view(row.T, row.N, row.directions, row.H).transpose(1, 2)
+
+
+def with_backward(forward: Call, leaves: Sequence[torch.Tensor]) -> Call:
+    """Also finds the gradients of `leaves`, from a fixed gradient of the first result."""
+
+    def output() -> torch.Tensor:
+        y = forward()[0]
+        return y.data if isinstance(y, PackedSequence) else y
+
+    seed = torch.ones_like(output())
+    return lambda: torch.autograd.grad(output(), leaves, seed)
 
 
 def _fed(inputs: Inputs) -> dict[str, torch.Tensor]:
@@ -118,7 +129,9 @@ def checked(row: Row, inputs: Inputs) -> dict[str, Call]:
     results = calls["onnxrnn"]()
     expected = tuple(map(torch.from_numpy, calls["ONNX Runtime"]()))
     torch.testing.assert_close(results, expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(results[0], as_onnx_y(row, calls["torch.nn"]()[0]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        results[0], as_onnx_y(row, calls["torch.nn"]()[0]), atol=1e-4, rtol=0
+    )
     return calls
 
 

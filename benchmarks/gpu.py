@@ -1,25 +1,21 @@
 """The operators on a GPU beside torch.nn, which runs cuDNN there: forward, and with backward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
 import contenders
 import rows
-from timing import Report, microseconds, parser, race
+from timing import Report, in_words, parser
 
 
-def timed(forward: Callable[[], tuple], leaves: Sequence[torch.Tensor], device: torch.device):
+def timed(forward: contenders.Call, leaves: Sequence[torch.Tensor], device: torch.device):
     """A call that also finds the gradients of `leaves`, if any, and waits for the device."""
+    work = contenders.with_backward(forward, leaves) if leaves else torch.no_grad()(forward)
 
     def call() -> None:
-        with torch.set_grad_enabled(bool(leaves)):
-            y = forward()[0]
-        if leaves:
-            y = y.data if isinstance(y, PackedSequence) else y
-            torch.autograd.grad(y, leaves, torch.ones_like(y))
+        work()
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
 
@@ -64,16 +60,12 @@ def main() -> None:
     for threads in options.threads:
         torch.set_num_threads(threads)
         for mode, backward in (("forward", False), ("with backward", True)):
-            report.table(
-                f"{name}, {threads} thread(s), {mode}, in µs.",
-                ["T, N, I, H", "onnxrnn", "torch.nn", "onnxrnn with clip", "Speed-up"],
+            chosen = (row for row in rows.ALL if options.only in str(row))
+            report.duels(
+                f"{name}, {in_words(threads)}, {mode}, in µs.",
+                ((row, calls_for(row, device, backward)) for row in chosen),
+                options.rounds,
             )
-            speedups = []
-            for row in (row for row in rows.ALL if options.only in str(row)):
-                times = race(calls_for(row, device, backward), options.rounds)
-                speedups.append(times["torch.nn"] / times["onnxrnn"])
-                report.row([row, *map(microseconds, times.values()), f"{speedups[-1]:.2f}x"])
-            report.summary(speedups)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ namespace {
 using namespace onnxrnn::cpu::probe;
 constexpr int kChains = 12;  // enough independent sums to fill every FMA pipe
 
-float total(const std::array<Vec<float>, kChains>& sums) {
+ONNXRNN_INLINE float total(const std::array<Vec<float>, kChains>& sums) {
   Vec<float> sum{};
   unroll<kChains>(ONNXRNN_EACH(i) { sum += sums[i]; });
   return sum[0];
@@ -23,7 +23,7 @@ extern "C" float multiply_add(int64_t count, float factor) {
   unroll<kChains>(ONNXRNN_EACH(i) { sums[i] = splat(factor + static_cast<float>(i)); });
   const Vec<float> scale = splat(factor);
   for (int64_t left = count / kChains / kLanes<float>; left > 0; --left) {
-    unroll<kChains>(ONNXRNN_EACH(i) { sums[i] = fma(sums[i], scale, scale); });
+    unroll<kChains>(ONNXRNN_EACH(i) { accumulate(sums[i], scale, scale); });
   }
   return total(sums);
 }

@@ -1,4 +1,4 @@
-"""Measures this machine's FMA peak and cache bandwidth, and the least time that they allow a row."""
+"""Measures this machine's FMA peak and cache bandwidth, and the least time that they allow."""
 
 import ctypes
 import os
@@ -12,9 +12,11 @@ import torch
 
 import onnxrnn
 from rows import GATES, Row
-from timing import race
+from timing import Contenders
 
 _HERE = Path(__file__).resolve().parent
+_MULTIPLY_ADDS = 5 * 10**8  # for each thread
+_BYTES = 10**9
 _FLAGS = {
     "baseline": ["-DONNXRNN_VECTOR_BYTES=16"],
     "avx2": ["-DONNXRNN_VECTOR_BYTES=32", "-mavx2", "-mfma"],
@@ -36,35 +38,45 @@ def _compile_probes() -> ctypes.CDLL:
 
 
 class Limits:
+    """The probes take turns with a row's contenders, as the machine's speed drifts."""
+
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._probes = _compile_probes()
-        count = 10**9
-        seconds = self._on_every_thread(lambda _: self._probes.multiply_add(count, 0.5), rounds=15)
-        self.multiply_adds_per_second = threads * count / seconds
+        self._pool = ThreadPoolExecutor(threads)
 
-    def _on_every_thread(self, work: Callable[[int], object], rounds: int) -> float:
-        with ThreadPoolExecutor(self._threads) as pool:
-            return race({"": lambda: list(pool.map(work, range(self._threads)))}, rounds)[""]
+    def _on_every_thread(self, work: Callable[[int], object]) -> Callable[[], object]:
+        return lambda: list(self._pool.map(work, range(self._threads)))
 
-    def bytes_per_second(self, size: int) -> float:
-        """For reading `size` bytes over and over, shared among the threads."""
-        data = torch.ones(self._threads, max(size // 4 // self._threads, 4096))
-        passes = max(2, 10**9 // data.nbytes)
-        seconds = self._on_every_thread(
-            lambda i: self._probes.read_floats(data[i].data_ptr(), data.shape[1], passes), rounds=3
-        )
-        return data.nbytes * passes / seconds
+    def probes(self, row: Row) -> Contenders:
+        """Reading covers as many bytes as a step does, shared among the threads."""
+        W, R = _weights(row)
+        data = torch.ones(self._threads, max((R if row.T > 1 else W + R) // self._threads, 4096))
+        passes = round(_BYTES / data[0].nbytes)
+        return {
+            "FMA": self._on_every_thread(lambda _: self._probes.multiply_add(_MULTIPLY_ADDS, 0.5)),
+            "read": self._on_every_thread(
+                lambda i: self._probes.read_floats(data[i].data_ptr(), data.shape[1], passes)
+            ),
+        }
 
-    def compute_seconds(self, row: Row) -> float:
-        weights = row.directions * GATES[row.kind] * row.H * (row.I + row.H)
-        return weights * row.real_steps / self.multiply_adds_per_second
+    def rates(self, times: dict[str, float]) -> tuple[float, float]:
+        """Multiply-adds and bytes for each second, from the probes' times."""
+        return self._threads * _MULTIPLY_ADDS / times["FMA"], self._threads * _BYTES / times["read"]
 
-    def least_seconds(self, row: Row) -> float:
-        """Each product is bound by its multiply-adds or by reading its weights: W once, R each step."""
-        W, R = (GATES[row.kind] * row.H * depth for depth in (row.I, row.H))
-        bandwidth = self.bytes_per_second(4 * (R if row.T > 1 else W + R))
-        return row.directions * sum(
-            max(size * row.real_steps / self.multiply_adds_per_second, 4 * size * reads / bandwidth)
+    def shares(self, row: Row, times: dict[str, float]) -> tuple[float, float]:
+        """Ours as a share of the FMA peak, and of the limit that also counts reading the weights:
+        W once, and R at each step."""
+        peak, bandwidth = self.rates(times)
+        W, R = _weights(row)
+        compute = (W + R) * row.real_steps / peak
+        least = sum(
+            max(size * row.real_steps / peak, 4 * size * reads / bandwidth)
             for size, reads in ((W, 1), (R, row.T))
         )
+        ours = times["onnxrnn"] / row.directions
+        return compute / ours, least / ours
+
+
+def _weights(row: Row) -> tuple[int, int]:
+    return GATES[row.kind] * row.H * row.I, GATES[row.kind] * row.H * row.H

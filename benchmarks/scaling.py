@@ -7,7 +7,7 @@ import torch
 
 import contenders
 from rows import GATES, Row
-from timing import Report, microseconds, parser, race
+from timing import Report, in_words, microseconds, parser, race
 
 LENGTHS = (20_000, 200_000)
 MODES = ("forward", "with backward")
@@ -50,7 +50,7 @@ def main() -> None:
     for threads in options.threads:
         torch.set_num_threads(threads)
         report.table(
-            f"{threads} thread(s), N = 2, I = H = 32, in µs for 1,000 steps.",
+            f"{in_words(threads)}, N = 2, I = H = 32, in µs for 1,000 steps.",
             ["Layer", *(f"T = {T:,}" for T in LENGTHS), "Ratio", "Ordinary", "Denormal", "Ratio"],
         )
         for row, mode in cases:

@@ -56,6 +56,10 @@ def microseconds(seconds: float) -> str:
     return f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
 
 
+def in_words(threads: int) -> str:
+    return "1 thread" if threads == 1 else f"{threads} threads"
+
+
 class Report:
     """Markdown that is printed as it grows, and saved."""
 
@@ -63,6 +67,7 @@ class Report:
         folder.mkdir(parents=True, exist_ok=True)
         self._path = folder / f"{name}.md"
         self._path.write_text("")
+        self.chart_path = self._path.with_suffix(".png")
 
     def line(self, text: str = "") -> None:
         print(text, flush=True)
@@ -80,3 +85,15 @@ class Report:
     def summary(self, speedups: Sequence[float]) -> None:
         mean = statistics.geometric_mean(speedups)
         self.line(f"\nSpeed-up: geometric mean {mean:.2f}x, lowest {min(speedups):.2f}x.")
+
+    def duels(self, title: str, cases: Iterable[tuple[object, Contenders]], rounds: int) -> None:
+        """A table of cases in which the first contender is ours and the second its peer."""
+        speedups = []
+        for name, contenders in cases:
+            if not speedups:
+                self.table(title, ["Layer", *contenders, "Speed-up"])
+            times = list(race(contenders, rounds).values())
+            speedups.append(times[1] / times[0])
+            self.row([name, *map(microseconds, times), f"{speedups[-1]:.2f}x"])
+        if speedups:
+            self.summary(speedups)

@@ -37,10 +37,10 @@ class BackwardJob : public Job<T> {
       : Base(problem, machine, direction, schedule.rows, parts, scratch),
         gradients_(gradients[direction]),
         chunk_rows_(std::min(kChunkRows, schedule.real_steps)),
-        slot_row_(Base::stride_for(spec_.slots * width_)),
-        operand_panel_(Base::stride_for(chunk_rows_ * lanes_)),
-        strip_row_(Base::stride_for(chunk_rows_)),
-        x_row_(Base::stride_for(sizes_.input)),
+        slot_row_(stride_for<T>(spec_.slots * width_)),
+        operand_panel_(stride_for<T>(chunk_rows_ * lanes_)),
+        strip_row_(stride_for<T>(chunk_rows_)),
+        x_row_(stride_for<T>(sizes_.input)),
         slots_(scratch.take<T>({chunk_rows_, slot_row_})),
         strips_(scratch.take<T>({parts, kStripUnits, strip_row_})),
         x_(wanted(kX) ? scratch.take<T>({chunk_rows_, x_row_}) : nullptr),
@@ -93,7 +93,7 @@ class BackwardJob : public Job<T> {
   Share share(int64_t rows, int64_t units, int part) const {
     const int parts = crew_.parts();
     const int64_t tiles = Base::whole_vectors(units) / (kernels_.tile_vectors * lanes_);
-    if (tiles >= 4 * parts || rows < 3 * parts) return {{0, rows}, Base::share_of(units, part)};
+    if (tiles / 4 >= parts || rows / 3 < parts) return {{0, rows}, Base::share_of(units, part)};
     return {piece_of(rows, part, parts), {0, units}};
   }
 
@@ -101,7 +101,7 @@ class BackwardJob : public Job<T> {
                       Scratch& scratch) const {
     Reversed<T> product{&spec, units, columns, (spec.gates.count - 1) * width_ + units};
     const int64_t vectors = Base::whole_vectors(columns) / lanes_;
-    product.weight_panel = Base::stride_for(product.depth * lanes_);
+    product.weight_panel = stride_for<T>(product.depth * lanes_);
     if (to_operand) product.weights = scratch.take<T>({vectors, product.weight_panel});
     if (wanted(spec.matrix)) product.operand = scratch.take<T>({vectors, operand_panel_});
     return product;

@@ -1,25 +1,14 @@
 // The forward time loop, for every cell.
 
-#include <cstring>
-
 #include "cpu/job.h"
+#include "cpu/sweep.h"
+#include "cpu/weights.h"
 
 namespace onnxrnn::cpu {
 namespace {
 
 // A stage's products for this many bytes' worth of units go straight on to the cell, from L1.
-const int64_t kBlockBytes = getenv("BB") ? atoi(getenv("BB")) : 8192;
-const int64_t kChunkRows = getenv("CR") ? atoi(getenv("CR")) : 192;
-
-// The weights of one product. Its result has, for each vector of units, one vector for each gate.
-template <class T>
-struct Weights {
-  std::array<View, 4> gates;
-  int count = 0;
-  int64_t depth = 0;
-  T* packed = nullptr;  // null: the dot kernel reads them in place
-  int64_t panel = 0;
-};
+constexpr int64_t kBlockBytes = 8192;
 
 template <class T>
 class ForwardJob : public Job<T> {
@@ -35,9 +24,9 @@ class ForwardJob : public Job<T> {
       : Base(problem, machine, direction, rows, sharing.parts, scratch),
         group_(group),
         groups_(sharing.groups),
-        chunk_rows_(std::min(std::max(kChunkRows, batch_rows_), batch_rows_ * std::min(rows[0].length, kChunkRows))),
-        x_row_(Base::stride_for(sizes_.input)),
-        input_row_(Base::stride_for(Base::whole_vectors(sizes_.hidden) * spec_.input.gates.count)),
+        chunk_rows_(std::min(kMaxRows, batch_rows_ * std::min(rows[0].length, kMaxRows))),
+        x_row_(stride_for<T>(sizes_.input)),
+        input_row_(stride_for<T>(Base::whole_vectors(sizes_.hidden) * spec_.input.gates.count)),
         block_size_(std::max<int64_t>(kBlockBytes / sizeof(T),
                                       batch_rows_ * kernels_.tile_vectors * lanes_ * 4)),
         x_(scratch.take<T>({chunk_rows_, x_row_})),
@@ -45,11 +34,15 @@ class ForwardJob : public Job<T> {
         blocks_(scratch.take<T>({sharing.parts, block_size_})) {
     const int64_t steps = schedule.rows[0].length;
     input_ = prepare(spec_.input, sizes_.hidden, sizes_.input, schedule.real_steps, 1, scratch);
-    packs_as_it_goes_ = input_.packed != nullptr && Base::batches() == 1 &&
-                        batch_rows_ * rows[0].length <= chunk_rows_;
+    packs_as_it_goes_ =
+        input_.packed() && Base::batches() == 1 && batch_rows_ * rows[0].length <= chunk_rows_;
     for (int stage = 0; stage < spec_.stages.count; ++stage) {
       stages_[stage] = prepare(spec_.stages[stage], Base::units_of(stage), Base::depth_of(stage),
                                schedule.real_steps / std::max<int64_t>(steps, 1), steps, scratch);
+    }
+    if (spec_.stages.count == 1 && stages_[0].packed()) {
+      const int64_t block = sweep_block(problem);
+      if (block > 0) sweep_ = Sweep<T>(stages_[0], sizes_.hidden, block, scratch);
     }
   }
 
@@ -75,64 +68,19 @@ class ForwardJob : public Job<T> {
  private:
   Weights<T> prepare(const ProductSpec& product, int64_t units, int64_t depth, int64_t rows,
                      int64_t passes, Scratch& scratch) const {
-    Weights<T> weights{.gates = {}, .count = product.gates.count, .depth = depth};
-    for (int i = 0; i < weights.count; ++i) {
-      weights.gates[i] = Base::gate_of(views_, product.matrix, product.gates[i]);
-    }
-    if (weights.count > 0 && worth_packing(weights.gates[0], depth, rows, passes, lanes_)) {
-      weights.panel = Base::stride_for(depth * lanes_);
-      weights.packed =
-          scratch.take<T>({Base::whole_vectors(units) / lanes_, weights.count, weights.panel});
+    List<View, 4> gates;
+    for (const int gate : product.gates) gates.add(Base::gate_of(views_, product.matrix, gate));
+    Weights<T> weights(kernels_, gates, depth);
+    if (gates.count > 0 && worth_packing(gates[0], depth, rows, passes, lanes_)) {
+      weights.reserve_panels(units, scratch);
     }
     return weights;
   }
 
-  void pack(const Weights<T>& weights, Range units) const {
-    if (weights.packed == nullptr || units.size() == 0) return;
-    for (int i = 0; i < weights.count; ++i) {
-      kernels_.pack({.source = transposed(advanced(weights.gates[i], units.begin, 0)),
-                     .depth = weights.depth,
-                     .width = units.size(),
-                     .target = panels(weights, units.begin) + i * weights.panel,
-                     .target_panel = weights.count * weights.panel,
-                     .target_depth = lanes_});
-    }
-  }
-
-  T* panels(const Weights<T>& weights, int64_t unit) const {
-    return weights.packed + unit / lanes_ * weights.count * weights.panel;
-  }
-
-  // `c` is where the first of `units` goes.
-  void multiply(const Weights<T>& weights, Range units, const T* a, int64_t a_row, int64_t rows,
-                T* c, int64_t c_row, bool last_first) const {
-    if (units.size() == 0) return;
-    if (weights.packed != nullptr) {
-      kernels_.multiply({.a = a,
-                         .a_row = a_row,
-                         .b = panels(weights, units.begin),
-                         .b_panel = weights.panel,
-                         .c = c,
-                         .c_row = c_row,
-                         .rows = rows,
-                         .columns = Base::whole_vectors(units.size()) * weights.count,
-                         .depth = weights.depth,
-                         .last_first = last_first});
-      return;
-    }
-    for (int turn = 0; turn < weights.count; ++turn) {
-      const int i = last_first ? weights.count - 1 - turn : turn;
-      kernels_.dot({.a = a,
-                    .a_row = a_row,
-                    .w = advanced(weights.gates[i], units.begin, 0),
-                    .c = c + i * lanes_,
-                    .c_row = c_row,
-                    .c_vector = weights.count * lanes_,
-                    .rows = rows,
-                    .units = units.size(),
-                    .depth = weights.depth,
-                    .last_first = last_first});
-    }
+  // A part keeps the same units in every product and step.
+  Range share_of(int64_t units, int part) const {
+    return sweep_.in_use() ? piece_of(units, part, crew_.parts(), sweep_.block())
+                           : Base::share_of(units, part);
   }
 
   Chunk chunk_from(const Batch& batch, int64_t first_step) const {
@@ -149,9 +97,9 @@ class ForwardJob : public Job<T> {
     if (first_batch) {
       Base::fill_constants(part);
       for (int stage = 0; stage < spec_.stages.count; ++stage) {
-        pack(stages_[stage], Base::share_of(Base::units_of(stage), part));
+        stages_[stage].pack(share_of(Base::units_of(stage), part));
       }
-      if (!packs_as_it_goes_) pack(input_, Base::share_of(sizes_.hidden, part));
+      if (!packs_as_it_goes_) input_.pack(share_of(sizes_.hidden, part));
     }
     const Range rows = piece_of(batch.count, part, crew_.parts());
     Base::load_state(views_[kInitialH], batch, rows, sizes_.output, Base::plane(kHidden));
@@ -174,20 +122,20 @@ class ForwardJob : public Job<T> {
   }
 
   void project(int64_t rows, int part) const {
-    const Range units = Base::share_of(sizes_.hidden, part);
+    const Range units = share_of(sizes_.hidden, part);
+    const auto results = [&](int64_t unit) {
+      return Rows<T>{inputs_ + unit * input_.gates(), input_row_};
+    };
     if (!packs_as_it_goes_) {
-      return multiply(input_, units, x_, x_row_, rows, inputs_ + units.begin * input_.count,
-                      input_row_, true);
+      return input_.multiply(units, {x_, x_row_}, rows, results(units.begin), true);
     }
     // Each strip of W is packed over the one before, and so never leaves the cache.
     const int64_t strip = kernels_.tile_vectors * lanes_;
     for (int64_t unit = units.begin; unit < units.end; unit += strip) {
-      Weights<T> weights = input_;
-      weights.packed = panels(input_, units.begin);
-      for (View& gate : weights.gates) gate = advanced(gate, unit, 0);
+      const Weights<T> weights = input_.moved(unit, units.begin);
       const Range first{0, std::min(strip, units.end - unit)};
-      pack(weights, first);
-      multiply(weights, first, x_, x_row_, rows, inputs_ + unit * input_.count, input_row_, false);
+      weights.pack(first);
+      weights.multiply(first, {x_, x_row_}, rows, results(unit), false);
     }
   }
 
@@ -209,7 +157,7 @@ class ForwardJob : public Job<T> {
   }
 
   void run_stage(const Batch& batch, int64_t time, int stage, int part, Step<T>& step) const {
-    const Range units = Base::share_of(Base::units_of(stage), part);
+    const Range units = share_of(Base::units_of(stage), part);
     if (units.size() == 0) return;
     const auto move_ports = [&](bool outputs) {
       for (const Port& port : spec_.ports) {
@@ -221,36 +169,43 @@ class ForwardJob : public Job<T> {
       }
     };
     move_ports(false);
+    if (sweep_.in_use()) {
+      sweep_.run(step, time, units, cell_.forward[stage]);
+    } else {
+      run_blocks(time, stage, units, blocks_ + part * block_size_, step);
+    }
+    move_ports(true);
+  }
 
+  void run_blocks(int64_t time, int stage, Range units, T* products, Step<T>& step) const {
     const Weights<T>& weights = stages_[stage];
     int64_t block_units = Base::whole_vectors(units.size());
     int64_t blocks = 1;
-    if (block_units * weights.count * step.rows > block_size_) {
+    if (block_units * weights.gates() * step.rows > block_size_) {
       const int64_t grain = kernels_.tile_vectors * lanes_;
-      block_units = block_size_ / (weights.count * step.rows * grain) * grain;
+      block_units = block_size_ / (weights.gates() * step.rows * grain) * grain;
       blocks = (units.size() + block_units - 1) / block_units;
     }
-    T* const products = blocks_ + part * block_size_;
     step.products = products;
-    step.product_row = block_units * weights.count;
+    step.product_row = block_units * weights.gates();
     // Odd steps walk the weights backward, and so start with those that are still in cache.
     const bool last_first = time % 2 == 1;
     for (int64_t turn = 0; turn < blocks; ++turn) {
       step.first_unit = units.begin + (last_first ? blocks - 1 - turn : turn) * block_units;
       step.end_unit = std::min(step.first_unit + block_units, units.end);
       if (step.rows > 2) prefetch_inputs(step);
-      multiply(weights, {step.first_unit, step.end_unit}, step.planes[spec_.stages[stage].plane],
-               plane_row_, step.rows, products, step.product_row, last_first);
+      weights.multiply({step.first_unit, step.end_unit},
+                       {step.planes[spec_.stages[stage].plane], plane_row_}, step.rows,
+                       {products, step.product_row}, last_first);
       cell_.forward[stage](step);
     }
-    move_ports(true);
   }
 
   // The block's projected inputs lie a row apart, which the processor's prefetcher cannot follow.
   void prefetch_inputs(const Step<T>& step) const {
     for (int64_t row = 0; row < step.rows; ++row) {
       const T* const line = step.inputs + row * input_row_;
-      for (int64_t at = step.first_unit * input_.count; at < step.end_unit * input_.count;
+      for (int64_t at = step.first_unit * input_.gates(); at < step.end_unit * input_.gates();
            at += 64 / sizeof(T)) {
         __builtin_prefetch(line + at, 0, 2);
       }
@@ -299,6 +254,7 @@ class ForwardJob : public Job<T> {
   Weights<T> input_;
   bool packs_as_it_goes_;  // W, when it is used only once
   std::array<Weights<T>, kMaxStages> stages_;
+  Sweep<T> sweep_;
 };
 
 // Deals the sequences out in turn, so that the groups get equal work from a ragged batch.

@@ -14,7 +14,7 @@ extern const KernelSet kKernels;
 
 std::vector<const KernelSet*> runnable_kernels([[maybe_unused]] InstructionSet limit) {
   std::vector<const KernelSet*> sets{&baseline::kKernels};
-#ifdef __x86_64__
+#ifdef ONNXRNN_X86_KERNELS
   // Every processor with both of these has F16C too.
   if (limit >= InstructionSet::Avx2 && __builtin_cpu_supports("avx2") &&
       __builtin_cpu_supports("fma")) {

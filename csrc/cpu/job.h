@@ -4,6 +4,7 @@
 // order in which its sequences and steps are taken.
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <type_traits>
@@ -25,6 +26,13 @@ struct Range {
 
 inline int64_t round_up(int64_t size, int64_t multiple) {
   return (size + multiple - 1) / multiple * multiple;
+}
+
+// A stride for rows of `size`: an odd number of cache lines, so that they use all the L1's sets.
+template <class T>
+int64_t stride_for(int64_t size) {
+  constexpr int64_t kLine = 64 / sizeof(T);
+  return round_up(size, kLine) | kLine;
 }
 
 // One of `parts` nearly equal pieces of [0, size), cut at multiples of `grain`.
@@ -101,12 +109,7 @@ class Job {
     return stage == spec_.stages.count - 1 ? sizes_.output : sizes_.hidden;
   }
   int64_t depth_of(int stage) const { return stage == 0 ? sizes_.output : sizes_.hidden; }
-  int64_t whole_vectors(int64_t size) const { return round_up(size, lanes_); }
-  // A stride for rows of `size`: an odd number of cache lines, so that they use all the L1's sets.
-  static int64_t stride_for(int64_t size) {
-    constexpr int64_t kLine = 64 / sizeof(T);
-    return round_up(size, kLine) | kLine;
-  }
+  int64_t whole_vectors(int64_t size) const { return (size + lanes_ - 1) & -lanes_; }
   // Parts meet at cache lines, so that no two write to one.
   Range share_of(int64_t units, int part) const {
     return piece_of(units, part, crew_.parts(), 64 / sizeof(T));

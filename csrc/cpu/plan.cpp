@@ -1,26 +1,26 @@
 #include "cpu/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
+#include <cmath>
 
 namespace onnxrnn::cpu {
 namespace {
 
-double tune(const char* name, double value) {
-  const char* s = getenv(name);
-  return s ? atof(s) : value;
-}
-// Work is counted in multiply-adds at the machine's peak: some 50,000 to the microsecond.
-const double kWorkToStartThread = tune("T_START", 250'000);
-const double kWorkToMeet = tune("T_MEET", 40'000);
+// Work is counted in multiply-adds at the machine's peak: some 50,000 to the microsecond. The costs
+// of threads are those of cores that share no cache.
+constexpr double kWorkToStartThread = 300'000;
+constexpr double kWorkToMeet = 160'000;
 // Weights stream from the L2 cache no faster than this many rows can use them.
 constexpr double kRowsToHideStreaming = 2.5;
 constexpr double kPointwiseWork = 40;  // for each gate of each unit
-// Groups each read all the weights, so they need enough rows to hide that, or small weights.
-const double kRowsForGroup = tune("T_ROWS", 24);
-const double kWeightsInCache = tune("T_CACHE", 100'000);
-const double kDotPasses = tune("T_PASSES", 8);
-const double kDotRows = tune("T_DOTROWS", 1);
+// Packing takes about as long as dot products lose in this many passes over the weights.
+constexpr double kPassesToRepayPacking = 8;
+
+// Groups never meet, but each reads all the weights: the further out those lie in the caches, the
+// more rows a group needs to hide that.
+double rows_for_group(double weights) {
+  return weights <= 200'000 ? 1 : (weights <= 600'000 ? 2 : 16);
+}
 
 struct Load {
   double weights;  // of one direction
@@ -71,10 +71,7 @@ Sharing share_forward(const Problem& problem, int64_t real_steps, int64_t lanes,
   const int most_groups = how_many(static_cast<double>(problem.sizes.batch), threads);
   threads = share_directions(problem, load.total, most_parts * most_groups, threads, sharing);
 
-  const double rows_for_group = load.weights <= kWeightsInCache ? 3 : kRowsForGroup;
-  // Every group packs the weights for itself, which takes as long as some 16 rows do.
-  const int good_groups = how_many(
-      std::min(load.rows / rows_for_group, static_cast<double>(real_steps) / 256), threads);
+  const int good_groups = how_many(load.rows / rows_for_group(load.weights), threads);
   // Use as many threads as can be, with the number of groups nearest to the good one.
   int best_score = -threads;
   for (int groups = 1; groups <= std::min(most_groups, threads); ++groups) {
@@ -104,7 +101,17 @@ bool worth_packing(const View& weights, int64_t depth, int64_t rows, int64_t pas
   // A dot product wastes a few vector operations on its sum, which shallow ones feel most.
   const double uses = static_cast<double>(rows) * static_cast<double>(passes);
   const double vectors = static_cast<double>(depth) / static_cast<double>(lanes);
-  return static_cast<double>(passes) > kDotPasses || uses > kDotRows * (8 + vectors);
+  return static_cast<double>(passes) > kPassesToRepayPacking || uses > 4 + 2 * vectors;
+}
+
+int64_t sweep_block(const Problem& problem) {
+  // Smaller weights mostly stay in L1. The sizes are whole cache lines, and fill a tile's width.
+  constexpr double kLeastBytes = 80'000;
+  const int gates = problem.layer.gates();
+  const auto hidden = static_cast<double>(problem.sizes.hidden);
+  const double bytes = hidden * hidden * gates * (problem.wide ? 8 : 4);
+  if (problem.sizes.batch != 1 || bytes < kLeastBytes) return 0;
+  return gates == 1 ? 64 : 32;
 }
 
 }  // namespace onnxrnn::cpu

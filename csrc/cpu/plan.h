@@ -28,4 +28,7 @@ Sharing share_backward(const Problem& problem, int64_t real_steps, int threads);
 // order of summation, so it never depends on the threads.
 bool worth_packing(const View& weights, int64_t depth, int64_t rows, int64_t passes, int64_t lanes);
 
+// How many units a block of the one-row sweep has; 0 where the sweep does not pay.
+int64_t sweep_block(const Problem& problem);
+
 }  // namespace onnxrnn::cpu

@@ -13,6 +13,7 @@ namespace onnxrnn::cpu {
 namespace {
 
 constexpr size_t kLine = 64;
+constexpr size_t kHugePage = size_t{2} << 20;
 
 // Under AddressSanitizer each array is an allocation of its exact size, so that overruns show.
 #ifdef ONNXRNN_EXACT_SCRATCH
@@ -21,7 +22,7 @@ constexpr bool kPooled = false;
 constexpr bool kPooled = true;
 #endif
 // Slabs are whole huge pages, which spread packed weights evenly over the L2's sets.
-constexpr size_t kSlabAlignment = kPooled ? size_t{2} << 20 : kLine;
+constexpr size_t kSlabAlignment = kPooled ? kHugePage : kLine;
 
 struct Slab {
   struct Release {
@@ -36,9 +37,7 @@ struct Slab {
   explicit Slab(size_t capacity)
       : bytes(static_cast<std::byte*>(::operator new(capacity, std::align_val_t{kSlabAlignment}))),
         size(capacity) {
-#ifdef __linux__
-    if (kPooled) madvise(bytes.get(), size, MADV_HUGEPAGE);  // only advice: a refusal is harmless
-#endif
+    if (kPooled) prefer_huge_pages(bytes.get(), size);
   }
 };
 
@@ -52,6 +51,15 @@ size_t round_up(size_t size, size_t multiple) {
 }
 
 }  // namespace
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef __linux__
+  // It is only advice: a refusal is harmless.
+  if (std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+}
 
 Scratch::~Scratch() {
   std::vector<Slab>& slabs = thread_slabs();

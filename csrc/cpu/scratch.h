@@ -30,4 +30,8 @@ class Scratch {
   void* take_bytes(size_t bytes, std::initializer_list<int64_t> extents);
 };
 
+// For memory that is about to be filled: a fault for each small page can cost more than the
+// filling.
+void prefer_huge_pages(void* data, size_t bytes);
+
 }  // namespace onnxrnn::cpu

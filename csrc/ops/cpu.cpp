@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "cpu/scratch.h"
 #include "ops/composite.h"
 #include "ops/machine.h"
 
@@ -15,7 +16,9 @@ cpu::ElementType element_type(at::ScalarType type) {
 }
 
 at::Tensor uninitialised(at::IntArrayRef shape, at::ScalarType type) {
-  return at::detail::empty_cpu(shape, type);
+  at::Tensor tensor = at::detail::empty_cpu(shape, type);
+  cpu::prefer_huge_pages(tensor.mutable_data_ptr(), tensor.nbytes());
+  return tensor;
 }
 
 // A validated call as the engine's Problem.

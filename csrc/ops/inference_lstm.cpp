@@ -38,9 +38,8 @@ struct LayerStack {
                state.is_nested() ? "nested" : c10::str(state.layout()), " one");
       }
       if (state.dim() != 3 || state.sym_size(0) != layers * directions) {
-        reject("input_list[", index, "] (", name,
-               ") must have shape [num_layers*D, N, H] = [", layers * directions, ", N, H], got ",
-               state.sym_sizes());
+        reject("input_list[", index, "] (", name, ") must have shape [num_layers*D, N, H] = [",
+               layers * directions, ", N, H], got ", state.sym_sizes());
       }
     }
   }

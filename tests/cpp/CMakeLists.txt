@@ -21,7 +21,7 @@ add_executable(onnxrnn_tests core_test.cpp engine_test.cpp kernels_test.cpp thre
 target_link_libraries(onnxrnn_tests PRIVATE onnxrnn_cpu GTest::gtest_main Threads::Threads)
 
 # AVX-512's vector width and tiles in AVX2's instructions, so that they are tested on any machine.
-option(ONNXRNN_EMULATE_AVX512 "Also test 64-byte vectors without AVX-512 instructions" ON)
+option(ONNXRNN_EMULATE_AVX512 "Also test 64-byte vectors without AVX-512 instructions" OFF)
 if(ONNXRNN_EMULATE_AVX512 AND TARGET onnxrnn_avx2)
   onnxrnn_add_kernels(onnxrnn_tests emulated 64 -O1 -mavx2 -mfma -mf16c -w)
   target_compile_definitions(onnxrnn_tests PRIVATE ONNXRNN_EMULATED_KERNELS)

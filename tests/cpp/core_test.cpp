@@ -34,8 +34,8 @@ TEST(Activations, DefaultToOnnxs) {
 }
 
 TEST(Activations, ConsumeOnlyTheParametersThatTheyTake) {
-  const auto parsed = parse(CellKind::Lstm, 2, "hardsigmoid,TANH,Elu,Relu,Affine,LeakyRelu",
-                            {0.3, 2, 4}, {0.6});
+  const auto parsed =
+      parse(CellKind::Lstm, 2, "hardsigmoid,TANH,Elu,Relu,Affine,LeakyRelu", {0.3, 2, 4}, {0.6});
   const Activations forward{{{Kind::HardSigmoid, 0.3, 0.6}, {Kind::Tanh}, {Kind::Elu, 2}}};
   const Activations reverse{{{Kind::Relu}, {Kind::Affine, 4, 0}, {Kind::LeakyRelu, 0.01}}};
   EXPECT_EQ(parsed[0], forward);

@@ -8,13 +8,15 @@
 namespace onnxrnn::cpu {
 namespace {
 
-// One frame; odd sizes; a long row; several chunks; several batches; passes over the depth.
+// One frame; odd sizes; a long row; a sweep; several chunks; several batches; passes over the
+// depth.
 std::vector<Shape> shapes() {
   return shapes_of({{1, 1, 1, 1},
                     {1, 1, 37, 21},
                     {2, 7, 17, 33},
                     {45, 1, 5, 19},
                     {27, 1, 9, 150},
+                    {10, 1, 2, 97},
                     {70, 11, 3, 9},
                     {3, 401, 2, 3},
                     {4, 13, 341, 5},
@@ -27,7 +29,8 @@ void expect_close(const std::vector<T>& actual, const std::vector<double>& expec
   double scale = 1;
   for (const double value : expected) scale = std::max(scale, std::abs(value));
   for (size_t i = 0; i < expected.size(); ++i) {
-    ASSERT_NEAR(actual[i], expected[i], tolerance * scale) << "operand " << +operand << ", at " << i;
+    ASSERT_NEAR(actual[i], expected[i], tolerance * scale)
+        << "operand " << +operand << ", at " << i;
   }
 }
 

@@ -109,7 +109,8 @@ TEST_P(Kernel, BothProductsAreRightForEveryTileAndEdge) {
         std::vector<float> panels(padded * depth);
         std::vector<float> packed(rows * units, 1);
         std::vector<float> dotted(rows * padded);
-        kernels().pack({view_of(w, 0, 1, depth), depth, units, panels.data(), depth * lanes, lanes});
+        kernels().pack(
+            {view_of(w, 0, 1, depth), depth, units, panels.data(), depth * lanes, lanes});
         kernels().multiply({a.data(), depth, panels.data(), depth * lanes, packed.data(), units,
                             rows, units, depth, true, last_first});
         if (depth >= lanes) {
@@ -132,7 +133,8 @@ TEST_P(Kernel, PackingTakesAnyStrides) {
   constexpr int64_t kDepth = 19;
   constexpr int64_t kWidth = 21;
   std::mt19937 random(4);
-  for (const auto [row, column] : {std::array<int64_t, 2>{kWidth, 1}, {1, kDepth}, {50, 2}, {0, 0}}) {
+  for (const auto [row, column] :
+       {std::array<int64_t, 2>{kWidth, 1}, {1, kDepth}, {50, 2}, {0, 0}}) {
     auto source = random_values<float>((kDepth - 1) * row + (kWidth - 1) * column + 1, 1, random);
     std::vector<float> panels(whole_vectors(kWidth) * kDepth, NAN);
     kernels().pack(
@@ -150,9 +152,10 @@ float half_value(uint16_t bits, ElementType type) {
   if (type == ElementType::BFloat16) return std::bit_cast<float>(uint32_t{bits} << 16);
   const int exponent = bits >> 10 & 31;
   const auto fraction = static_cast<float>(bits & 1023);
-  float value = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
+  float value =
+      exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
   if (exponent == 31) value = fraction == 0 ? INFINITY : NAN;
-  return bits >> 15 ? -value : value;
+  return bits >= 0x8000 ? -value : value;
 }
 
 TEST_P(Kernel, HalfTypesWidenExactlyAndRoundToNearestEven) {

@@ -86,7 +86,8 @@ class Sample {
     for_each_operand([&](int direction, Operand operand) {
       if (operand < kFirstOutput) return;
       const std::vector<T>& output = values[direction][operand];
-      for (size_t i = 0; i < output.size(); ++i) sum += output[i] * gradients[direction][operand][i];
+      for (size_t i = 0; i < output.size(); ++i)
+        sum += output[i] * gradients[direction][operand][i];
     });
     return sum;
   }
@@ -126,8 +127,9 @@ class Sample {
   Views views(Buffers<T>& buffers) const {
     Views result{};
     for_each_operand([&](int direction, Operand operand) {
-      result[direction][operand] = view_of(
-          buffers[direction][operand], is_sequence(operand) ? step_size(operand) : 0, columns(operand));
+      result[direction][operand] =
+          view_of(buffers[direction][operand], is_sequence(operand) ? step_size(operand) : 0,
+                  columns(operand));
     });
     return result;
   }

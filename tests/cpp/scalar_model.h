@@ -47,7 +47,8 @@ class ScalarModel {
   }
   Vector read(Operand operand, int64_t time) const {
     Vector result(sample_.columns(operand));
-    for (int64_t i = 0; i < std::ssize(result); ++i) result[i] = at(operand, start(operand, time) + i);
+    for (int64_t i = 0; i < std::ssize(result); ++i)
+      result[i] = at(operand, start(operand, time) + i);
     return result;
   }
   void write(Operand operand, int64_t time, const Vector& source, bool real) {
@@ -60,7 +61,8 @@ class ScalarModel {
     Vector result(extent_of(matrix, sample_.layer, sample_.sizes).rows);
     for (int64_t j = 0; j < std::ssize(result); ++j) {
       result[j] = bias != kNoOperand && j < sample_.columns(bias) ? at(bias, j) : 0;
-      for (int64_t k = 0; k < std::ssize(x); ++k) result[j] += at(matrix, j * std::ssize(x) + k) * x[k];
+      for (int64_t k = 0; k < std::ssize(x); ++k)
+        result[j] += at(matrix, j * std::ssize(x) + k) * x[k];
     }
     return result;
   }
@@ -94,7 +96,8 @@ class ScalarModel {
       const auto gate = [&](int64_t block) {
         const int64_t j = block * units_ + u;
         const double sum = x[j] + h[j];
-        return gates_[j] = block == 3 ? std::tanh(sum) : sigmoid(sum + at(kPeepholes, j) * cell_[u]);
+        return gates_[j] =
+                   block == 3 ? std::tanh(sum) : sigmoid(sum + at(kPeepholes, j) * cell_[u]);
       };
       cell_[u] = gate(2) * cell_[u] + gate(0) * gate(3);
       gates_[4 * units_ + u] = std::tanh(cell_[u]);
@@ -125,7 +128,8 @@ class ScalarModel {
 
 inline void run_scalar_model(Sample<double>& sample) {
   for (int direction = 0; direction < sample.layer.directions(); ++direction) {
-    for (int64_t row = 0; row < sample.sizes.batch; ++row) ScalarModel(sample, direction, row).run();
+    for (int64_t row = 0; row < sample.sizes.batch; ++row)
+      ScalarModel(sample, direction, row).run();
   }
 }
 

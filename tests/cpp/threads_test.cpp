@@ -15,7 +15,8 @@ TEST(Crew, RunsEachPartOfEachPhaseOnceAndInOrder) {
     run_on_new_threads(members, [&](int own) {
       Crew::Member member(crew, own);
       for (int phase = 0; phase < kPhases; ++phase) {
-        member.phase([&](int part) { totals[phase + 1][part] += totals[phase][(part + 1) % kParts] + 1; });
+        member.phase(
+            [&](int part) { totals[phase + 1][part] += totals[phase][(part + 1) % kParts] + 1; });
       }
     });
     for (const int total : totals.back()) EXPECT_EQ(total, kPhases);
@@ -25,8 +26,8 @@ TEST(Crew, RunsEachPartOfEachPhaseOnceAndInOrder) {
 Sharing sharing_of(const Shape& shape, int threads) {
   const Layer layer =
       plain_layer(shape.cell, shape.busy ? Direction::Bidirectional : Direction::Forward);
-  return share_forward({layer, shape.sizes, false, {}, {}}, shape.sizes.steps * shape.sizes.batch, 8,
-                       threads);
+  return share_forward({layer, shape.sizes, false, {}, {}}, shape.sizes.steps * shape.sizes.batch,
+                       8, threads);
 }
 
 TEST(Plan, LeavesASmallCallOnOneThread) {
@@ -41,23 +42,24 @@ TEST(Plan, GivesEveryThreadWorkInALargeCall) {
                                Shape{CellKind::Lstm, {25, 64, 1024, 1024, 1024}, false},
                                Shape{CellKind::Gru, {100, 4096, 8, 8, 8}, false}}) {
       const Sharing sharing = sharing_of(shape, threads);
-      EXPECT_EQ((sharing.directions_apart ? 2 : 1) * sharing.groups * sharing.parts, threads) << shape;
+      EXPECT_EQ((sharing.directions_apart ? 2 : 1) * sharing.groups * sharing.parts, threads)
+          << shape;
     }
   }
 }
 
 class Threads : public EachInstructionSet {};
 
-// The sizes are split by units, by units again, by rows, and by both.
+// The sizes are split by units, in a sweep, by rows, and by both rows and units.
 TEST_P(Threads, GiveTheSameBitsHoweverManyRun) {
   for (const Shape& shape :
-       shapes_of({{2, 1, 300, 261}, {26, 1, 20, 200}, {4, 420, 6, 10}, {5, 30, 40, 70}})) {
+       shapes_of({{2, 1, 300, 261}, {10, 1, 3, 387}, {4, 420, 6, 10}, {3, 3, 90, 150}})) {
     SCOPED_TRACE(shape);
     Sample<float> alone(shape);
     alone.run({GetParam(), 1, run_in_turn}, true);
-    for (const Machine& machine : {Machine{GetParam(), 2, run_on_new_threads},
-                                   Machine{GetParam(), 7, run_on_new_threads},
-                                   Machine{GetParam(), 16, run_in_turn}}) {
+    for (const Machine& machine :
+         {Machine{GetParam(), 2, run_on_new_threads}, Machine{GetParam(), 7, run_on_new_threads},
+          Machine{GetParam(), 16, run_in_turn}}) {
       Sample<float> shared(shape);
       shared.run(machine, true);
       EXPECT_TRUE(shared.values == alone.values) << machine.threads << " threads";

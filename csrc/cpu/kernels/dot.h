@@ -65,15 +65,14 @@ ONNXRNN_INLINE void dot_tile(const DotProduct<T>& product, int64_t row, int64_t 
     unroll<Rows>(ONNXRNN_EACH(r) { values[r] = filter(load(a[r] + vector * kWidth)); });
     unroll<kUnits>(ONNXRNN_EACH(u) {
       const Vec<T> weight = filter(Element::read(w[u] + vector * kWidth));
-      unroll<Rows>(ONNXRNN_EACH(r) {
-        accumulate(sums[r][u / kGroup][u % kGroup], values[r], weight);
-      });
+      unroll<Rows>(
+          ONNXRNN_EACH(r) { accumulate(sums[r][u / kGroup][u % kGroup], values[r], weight); });
     });
   };
   const auto whole = [](Vec<T> value) __attribute__((always_inline)) { return value; };
 
   for (int64_t left = product.depth / (2 * kWidth); left > 0; --left) {
-    prefetch<2 * kUnits * kWidth * sizeof(Stored), kLevel1>(ahead);
+    prefetch<sizeof(Stored) * 2 * kUnits * kWidth, kLevel1>(ahead);
     advance(ahead, 2 * kUnits * kWidth);
     add_terms(0, whole);
     add_terms(1, whole);

@@ -15,7 +15,7 @@ namespace onnxrnn::cpu::ONNXRNN_ISA {
 namespace {
 
 template <class T>
-constexpr Kernels<T> kernels() {
+constexpr Kernels<T> kernels() noexcept {
   return {
       .lanes = kLanes<T>,
       .tile_vectors = kTileVectors.back(),

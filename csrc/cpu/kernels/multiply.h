@@ -87,7 +87,8 @@ void multiply_tile(const Product<T>& tile, const T* ahead, int64_t ahead_step) {
 
 template <class T>
 inline constexpr auto kTiles = [] {
-  std::array<std::array<void (*)(const Product<T>&, const T*, int64_t), kMaxTileVectors>, kTileRows> tiles{};
+  std::array<std::array<void (*)(const Product<T>&, const T*, int64_t), kMaxTileVectors>, kTileRows>
+      tiles{};
   [&]<int... Index>(std::integer_sequence<int, Index...>) {
     const auto fill = [&]<int Rows, int Vectors>() {
       if constexpr (Vectors <= kTileVectors[Rows - 1]) {
@@ -140,6 +141,11 @@ template <class T>
 void multiply(const Product<T>& product) {
   constexpr int kWidth = kLanes<T>;
   if (product.rows == 0 || product.columns == 0) return;
+  if (const int64_t width = divide_up(product.columns, kWidth);
+      product.rows <= kTileRows && width <= kTileVectors[product.rows - 1] &&
+      product.depth <= kMaxTileDepth) {
+    return kTiles<T>[product.rows - 1][width - 1](product, product.b, 0);
+  }
   const EvenCut rows(product.rows, kTileRows);
   const EvenCut vectors(divide_up(product.columns, kWidth), kTileVectors[rows.length(0) - 1]);
   const EvenCut passes(product.depth, kMaxTileDepth);
@@ -154,9 +160,10 @@ void multiply(const Product<T>& product) {
 
   // The first tiles fetch the next group's panels. Deep weights may come from main memory, too
   // slowly for that, so there the tiles share each panel in segments.
+  constexpr int64_t kStep = int64_t{kUnroll} * kWidth;
   constexpr int kPanels = kTileVectors.back();
   const int64_t segments = passes.pieces > 1 && rows.pieces > kPanels ? rows.pieces / kPanels : 1;
-  const int64_t ahead_step = segments == 1 ? kUnroll * kWidth : divide_up(kUnroll * kWidth, segments);
+  const int64_t ahead_step = segments == 1 ? kStep : divide_up(kStep, segments);
 
   Product<T> tile = product;
   for (const T* next = panels(); walk.turn < walk.turns;) {

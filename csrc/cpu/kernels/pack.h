@@ -57,7 +57,7 @@ void pack_transposing(const Packing<T> job) {
     const auto* const ahead = count > kWidth ? lines + kWidth * stride : lines;
     for (int64_t next = 0; next < job.depth; next += kWidth) {
       const int64_t k = least(next, job.depth - kWidth);  // the last block overlaps
-      prefetch<kWidth * kWidth * sizeof(*source), kLevel1>(ahead + k * kWidth);
+      prefetch<sizeof(*source) * kWidth * kWidth, kLevel1>(ahead + k * kWidth);
       std::array<Vec<T>, kWidth> block;
       unroll<kWidth>(ONNXRNN_EACH(j) {
         block[j] = j < count ? Element::read(lines + j * stride + k) : Vec<T>{};

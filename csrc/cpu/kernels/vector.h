@@ -55,6 +55,7 @@ ONNXRNN_INLINE void unroll(const Body& body) {
     (body(std::integral_constant<int, Index>{}), ...);
   }(std::make_integer_sequence<int, Count>{});
 }
+// NOLINTNEXTLINE(bugprone-macro-parentheses): a parameter's name
 #define ONNXRNN_EACH(index) [&](auto index) __attribute__((always_inline))
 
 ONNXRNN_INLINE int64_t least(int64_t a, int64_t b) {
