@@ -29,7 +29,6 @@ class BackwardJob : public Job<T> {
   using Base = Job<T>;
   using Base::batch_rows_, Base::cell_, Base::crew_, Base::kernels_, Base::lanes_, Base::plane_row_,
       Base::sizes_, Base::spec_, Base::views_, Base::width_;
-  static constexpr ElementType kType = sizeof(T) == 4 ? ElementType::Float32 : ElementType::Float64;
 
  public:
   BackwardJob(const Problem& problem, const Views& gradients, const Machine& machine,
@@ -267,8 +266,8 @@ class BackwardJob : public Job<T> {
           return;
         }
         T* const saved = Base::records_at(batch, time) + product.spec->saved * width_;
-        kernels_.pack({View{saved + columns.begin, kType, 0, Base::record_size_, 1}, rows,
-                       columns.size(), target, operand_panel_, lanes_});
+        kernels_.pack({View{saved + columns.begin, kElementTypeOf<T>, 0, Base::record_size_, 1},
+                       rows, columns.size(), target, operand_panel_, lanes_});
       });
     };
     pack(input_);
@@ -294,8 +293,8 @@ class BackwardJob : public Job<T> {
       for (int64_t unit = units.begin; unit < units.end; unit += kStripUnits) {
         const int64_t count = std::min(kStripUnits, units.end - unit);
         // Panels that adjoin make a plain transposition.
-        kernels_.pack(
-            {View{slot + unit, kType, 0, 1, slot_row_}, count, rows, strip, lanes_, strip_row_});
+        kernels_.pack({View{slot + unit, kElementTypeOf<T>, 0, 1, slot_row_}, count, rows, strip,
+                       lanes_, strip_row_});
         kernels_.multiply({.a = strip,
                            .a_row = strip_row_,
                            .b = product.operand,

@@ -51,6 +51,7 @@ class ForwardJob : public Job<T> {
       const Batch batch = Base::batch_at(index, group_, groups_);
       Step<T> step = Base::blank_step();
       step.input_row = input_row_;
+      step.last_input_gate = input_.last_gate_stride();
       step.record_row = Base::record_size_ * groups_;
       Chunk chunk;
       do {
@@ -70,9 +71,9 @@ class ForwardJob : public Job<T> {
                      int64_t passes, Scratch& scratch) const {
     List<View, 4> gates;
     for (const int gate : product.gates) gates.add(Base::gate_of(views_, product.matrix, gate));
-    Weights<T> weights(kernels_, gates, depth);
+    Weights<T> weights(kernels_, gates, units, depth);
     if (gates.count > 0 && worth_packing(gates[0], depth, rows, passes, lanes_)) {
-      weights.reserve_panels(units, scratch);
+      weights.reserve_panels(scratch);
     }
     return weights;
   }
@@ -169,6 +170,7 @@ class ForwardJob : public Job<T> {
       }
     };
     move_ports(false);
+    step.last_product_gate = stages_[stage].last_gate_stride();
     if (sweep_.in_use()) {
       sweep_.run(step, time, units, cell_.forward[stage]);
     } else {

@@ -42,8 +42,7 @@ std::vector<T> random_values(int64_t count, double bound, std::mt19937& random) 
 
 template <class T>
 View view_of(std::vector<T>& values, int64_t time, int64_t row, int64_t column = 1) {
-  return {values.empty() ? nullptr : values.data(),
-          sizeof(T) == 4 ? ElementType::Float32 : ElementType::Float64, time, row, column};
+  return {values.empty() ? nullptr : values.data(), kElementTypeOf<T>, time, row, column};
 }
 
 inline void run_on_new_threads(int count, const std::function<void(int)>& work) {

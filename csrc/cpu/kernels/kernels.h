@@ -13,6 +13,10 @@ namespace onnxrnn::cpu {
 
 enum class ElementType : uint8_t { Float32, Float64, Float16, BFloat16 };
 
+template <class T>
+inline constexpr ElementType kElementTypeOf =
+    sizeof(T) == 4 ? ElementType::Float32 : ElementType::Float64;
+
 // One direction of an operand, in the caller's memory. An absent or empty one has no data.
 struct View {
   void* data = nullptr;
@@ -129,6 +133,9 @@ struct Step {
   int64_t input_row;
   const T* products;  // [rows, vectors from first_unit, stage's gates, lanes]
   int64_t product_row;
+  // How far apart the gates are in a last vector of units that is not full.
+  int64_t last_input_gate;
+  int64_t last_product_gate;
 
   // Backward only.
   T* slots;  // [rows, slots, width]

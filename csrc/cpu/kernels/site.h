@@ -26,8 +26,10 @@ struct Site {
   const CellOptions<T>& options;
   int64_t row;
   int64_t unit;
-  const T* inputs;
-  const T* products;
+  const T* inputs = nullptr;
+  const T* products = nullptr;
+  int64_t input_gate = kLanes<T>;  // strides
+  int64_t product_gate = kLanes<T>;
 
   ONNXRNN_INLINE bool has(bool CellOptions<T>::* option) const { return !Plain && options.*option; }
   ONNXRNN_INLINE bool has_peepholes() const { return has(&CellOptions<T>::peepholes); }
@@ -37,8 +39,8 @@ struct Site {
   ONNXRNN_INLINE bool has_gates_traced() const { return has(&CellOptions<T>::gates_traced); }
   ONNXRNN_INLINE bool training() const { return step.records != nullptr; }
 
-  ONNXRNN_INLINE V input(int gate) const { return load(inputs + gate * kLanes<T>); }
-  ONNXRNN_INLINE V product(int gate) const { return load(products + gate * kLanes<T>); }
+  ONNXRNN_INLINE V input(int gate) const { return load(inputs + gate * input_gate); }
+  ONNXRNN_INLINE V product(int gate) const { return load(products + gate * product_gate); }
   ONNXRNN_INLINE V constant(int index) const {
     return load(step.constants + index * step.width + unit);
   }
@@ -95,7 +97,7 @@ template <class Cell, int Stage, bool Forward, bool Plain, class T>
 void visit_sites(const Step<T> step) {
   const CellOptions<T> options = *step.options;
   for (int64_t row = 0; row < step.rows; ++row) {
-    Site<T, Plain> site{step, options, row, step.first_unit, nullptr, nullptr};
+    Site<T, Plain> site{step, options, row, step.first_unit};
     for (; site.unit < step.end_unit; site.unit += kLanes<T>) {
       if constexpr (Forward) {
         constexpr int kInputGates = Cell::kSpec.input.gates.count;
@@ -103,6 +105,10 @@ void visit_sites(const Step<T> step) {
         site.inputs = step.inputs + row * step.input_row + site.unit * kInputGates;
         site.products =
             step.products + row * step.product_row + (site.unit - step.first_unit) * kStageGates;
+        if (site.unit + kLanes<T> > step.end_unit) {
+          site.input_gate = step.last_input_gate;
+          site.product_gate = step.last_product_gate;
+        }
         Cell::template forward<Stage>(site);
       } else {
         Cell::template backward<Stage>(site);
