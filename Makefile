@@ -47,7 +47,8 @@ test-cpp: $(VENV)/.base
 	$(call googletest,tests)
 
 test-python: setup $(VENV)/.test
-	$(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(PYTEST)
+	$(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile \
+	  --no-loadscope-reorder $(PYTEST)
 
 # These need CMake and Ninja, but not torch.
 ADDRESS := -DONNXRNN_SANITIZE=address,undefined

@@ -19,7 +19,9 @@ constexpr double kPassesToRepayPacking = 8;
 // Groups never meet, but each reads all the weights: the further out those lie in the caches, the
 // more rows a group needs to hide that.
 double rows_for_group(double weights) {
-  return weights <= 200'000 ? 1 : (weights <= 600'000 ? 2 : 16);
+  if (weights <= 200'000) return 1;
+  if (weights <= 600'000) return 2;
+  return weights <= 1'500'000 ? 16 : 96;
 }
 
 struct Load {
