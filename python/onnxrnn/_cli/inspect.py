@@ -7,14 +7,13 @@ from typing import Any
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from ..importers._node import OP_TYPES
+from ..importers._node import INPUT_ROLES, OP_TYPES
 from ..models._loading import domain_of, load_model, read_opsets, subgraphs, walk
 from ..models._signature import Port, Signature
 from ..models._tensors import dtype_name
 from ..models._translator import unsupported_operators
 from .console import show
 
-_INPUT_ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _OUTPUT_ROLES = ("Y", "Y_h", "Y_c")
 
 
@@ -90,7 +89,7 @@ def _describe(node: NodeProto, shapes: dict[str, Any]) -> list[str]:
     return [
         f"{node.op_type} {node.name}".rstrip(),
         f"  attributes: {' '.join(settings) or 'none'}",
-        f"  inputs: {listed(_INPUT_ROLES, node.input)}",
+        f"  inputs: {listed(INPUT_ROLES, node.input)}",
         f"  outputs: {listed(_OUTPUT_ROLES, node.output)}",
     ]
 

@@ -30,9 +30,11 @@ _SIGNATURES = {
     "RNN": _Signature(gates=1, max_inputs=6, max_outputs=2, flags=()),
 }
 OP_TYPES = tuple(_SIGNATURES)
+GATES = {op_type: signature.gates for op_type, signature in _SIGNATURES.items()}
+INPUT_ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 ONNX_DOMAINS = ("", "ai.onnx")
 
-_REQUIRED_INPUTS = ("X", "W", "R")
+_REQUIRED_INPUTS = INPUT_ROLES[:3]
 _FIRST_OPSET_WITH_LAYOUT = 14
 _COMMON_ATTRIBUTES = {
     "activation_alpha": AttributeProto.FLOATS,
@@ -175,7 +177,7 @@ def _check_keywords(node: NodeProto, call: NodeCall) -> None:
         raise _invalid(node, f"hidden_size must not be negative, got {hidden_size}")
     directions = 2 if call.kwargs.get("direction") == "bidirectional" else 1
     x = torch.empty(1, 1, 1, dtype=torch.float32, device="meta")
-    weights = x.new_empty(directions, _SIGNATURES[node.op_type].gates, 1)
+    weights = x.new_empty(directions, GATES[node.op_type], 1)
     try:
         call.op(x, weights, weights, **(call.kwargs | {"hidden_size": 1}))
     except RuntimeError as error:

@@ -19,11 +19,10 @@ from onnx2torch.utils.common import (
 )
 from torch import Tensor, nn
 
-from ._node import OP_TYPES, read_node
+from ._node import INPUT_ROLES, OP_TYPES, read_node
 
 __all__ = ["register", "unregister"]
 
-_ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _WEIGHTS = ("W", "R", "B", "P")
 _OUTPUT_NODE = "RecurrentOutput"
 
@@ -95,7 +94,7 @@ class _Recurrent(nn.Module, OnnxToTorchModule):
     def __init__(self, node: OnnxNode, fed: list[str], keywords: dict[str, Any]) -> None:
         super().__init__()
         self.operator = node.operation_type.lower()
-        self.roles = _ROLES[: len(node.input_values)]
+        self.roles = INPUT_ROLES[: len(node.input_values)]
         self.fed = fed
         self.keywords = keywords
         self.outputs = len(node.output_values)
@@ -109,7 +108,7 @@ class _Recurrent(nn.Module, OnnxToTorchModule):
 
 def _convert_node(opset: int, node: OnnxNode, graph: OnnxGraph) -> OperationConverterResult:
     _, names, keywords = read_node(node.proto, opset)
-    given = {role: name for role, name in zip(_ROLES, names, strict=False) if name}
+    given = {role: name for role, name in zip(INPUT_ROLES, names, strict=False) if name}
     fed = {role: name for role, name in given.items() if name not in graph.initializers}
     module = _Recurrent(node, list(fed), keywords)
     parameters = getattr(graph, "parameters", {})

@@ -10,6 +10,7 @@ _REMEDY = (
     "Decide it when converting, with constants= or input_shapes= (--constant or --shape on the "
     "command line), or use onnxrnn.to_torchscript, which keeps control flow."
 )
+_MOST_RESERVED_STEPS = 2**16
 
 
 def is_exporting_dynamic(size: int) -> bool:
@@ -20,21 +21,84 @@ def is_exporting_dynamic(size: int) -> bool:
     return not has_static_value(size)
 
 
+def is_exporting_computed(size: int) -> bool:
+    """Whether the size is a formula, such as that of a strided convolution's output."""
+    if torch.compiler.is_dynamo_compiling():  # which would fix the size in order to print it
+        return False
+    return is_exporting_dynamic(size) and not str(size).isidentifier()
+
+
 def refuse_tracing(what: str) -> None:
     if torch.jit.is_tracing():
         raise RuntimeError(f"Tracing would freeze {what}, which depends on the inputs. {_REMEDY}")
 
 
-def refuse_unrolling(loop: Any, steps: int, proceed: bool) -> None:
-    """torch.export can only unroll a loop, which is right only for a fixed number of steps."""
-    if torch.jit.is_tracing() and (loop.reads_condition or isinstance(steps, Tensor)):
+def must_keep_loop(loop: Any, steps: int, proceed: bool) -> bool:
+    """Capture unrolls a Python loop, which is right only for a fixed number of steps."""
+    if torch.jit.is_tracing() and (_may_stop_early(loop, proceed) or isinstance(steps, Tensor)):
         refuse_tracing(loop.label)
-    if torch.compiler.is_exporting() and (
-        loop.reads_condition or isinstance(proceed, Tensor) or is_exporting_dynamic(steps)
-    ):
+    return torch.compiler.is_exporting() and (
+        _may_stop_early(loop, proceed) or is_exporting_dynamic(steps)
+    )
+
+
+def _may_stop_early(loop: Any, proceed: Any) -> bool:
+    return loop.reads_condition or not isinstance(proceed, bool)
+
+
+def keep_loop(loop: Any, *arguments: Any) -> list[Tensor]:
+    try:
+        return _while_loop(loop, *arguments)
+    except Exception as error:
         raise RuntimeError(
-            f"{loop.label} cannot be exported: its number of steps depends on the inputs. {_REMEDY}"
-        )
+            f"{loop.label} cannot be exported: its number of steps depends on the inputs, and "
+            f"torch.while_loop cannot keep it. {_REMEDY}"
+        ) from error
+
+
+def _while_loop(
+    loop: Any,
+    steps: int,
+    proceed: Any,
+    step: Tensor,
+    carried: list[Tensor],
+    operands: list[Tensor],
+    axes: list[int],
+) -> list[Tensor]:
+    """torch.while_loop only carries values, so the slices go into tensors with room for all."""
+    count, stops_early = len(carried), _may_stop_early(loop, proceed)
+    if axes and not is_exporting_dynamic(steps) and steps > _MOST_RESERVED_STEPS:
+        raise ValueError("the loop collects results, and has no limit on its steps")
+    examples = loop.body([step, *carried, *operands])[1 + count :] if axes else []
+    lengths = [example.size(axis) for example, axis in zip(examples, axes, strict=True)]
+    rooms = []
+    for example, axis in zip(examples, axes, strict=True):
+        shape = list(example.shape)
+        shape[axis] *= steps
+        rooms.append(example.new_zeros(shape))
+    limit = step.new_full([], steps)
+    if not isinstance(proceed, Tensor):
+        proceed = step.new_full([], proceed, dtype=torch.bool)
+    inputs = _copies(operands)
+
+    def goes_on(step: Tensor, proceed: Tensor, *_: Tensor) -> Tensor:
+        return proceed & (step < limit)
+
+    def advance(step: Tensor, _: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+        proceed, *results = loop.body([step, *values[:count], *inputs])
+        for i, axis in enumerate(axes, count):
+            length = results[i].size(axis)
+            places = step * length + torch.arange(length, device=step.device)
+            results[i] = values[i].index_copy(axis, places, results[i])
+        return _copies([step + 1, proceed.reshape([]), *results])
+
+    start = _copies([step, proceed.reshape([]), *carried, *rooms])
+    taken, _, *results = torch.while_loop(goes_on, advance, start)
+    if axes and stops_early:
+        steps = taken.item()
+        for i, (axis, length) in enumerate(zip(axes, lengths, strict=True), count):
+            results[i] = results[i].narrow(axis, 0, steps * length)
+    return results
 
 
 def keep_both_branches(node: Any, condition: Tensor, operands: list[Tensor]) -> list[Tensor]:

@@ -10,6 +10,8 @@ from torch import Tensor, fx
 from . import _runtime
 from ._builder import Builder
 from ._finishing import finish_subgraphs
+from ._handlers.layout import positive_axes, with_size
+from ._loop_lists import JOINS
 from ._names import describe
 from ._operation import Operation
 from ._values import OTHER_TYPE, Size, Sizes, Value, dtype_of, known_shape, shape_of
@@ -122,22 +124,38 @@ def _repeat(
         translator.rank_changing_loops.add(key)
         return _repeat(translator, b, op, body, steps, proceed, initial)
 
-    empties = []
-    for value in slices:
+    given = op.attribute(JOINS, [])
+    joins = [(0, 1)] * (len(slices) - len(given) // 2) + [
+        *zip(given[::2], given[1::2], strict=True)
+    ]
+    slices = [_piece(inner, value, *join) for value, join in zip(slices, joins, strict=True)]
+    axes, empties = [axis for axis, _ in joins], []
+    for value, axis in zip(slices, axes, strict=True):
         sizes = [size if isinstance(size, int) else None for size in shape_of(value) or ()]
-        empty = [0, *(size or 0 for size in sizes)]
+        shapes.append(with_size(sizes, axis, None) if sizes else None)
+        empty: list[Any] = [size or 0 for size in shapes[-1] or [0]]
         empties.append(torch.empty(empty, dtype=dtype_of(value) or torch.float32))
-        shapes.append(None if shape_of(value) is None else [None, *sizes])
     sources = [*pairs, *([value] for value in slices)]
 
     reads_condition = not (isinstance(condition, Tensor) and bool(condition))
-    (module,), operands = finish_subgraphs([inner], [outputs], arguments)
+    (module,), operands = finish_subgraphs([inner], [[condition, *finals, *slices]], arguments)
     loop = _runtime.Loop(describe(op.node), module, reads_condition)
     results = b.call_module(
-        "loop", loop, steps, proceed, b.like(torch.int64), initial, operands, empties
+        "loop", loop, steps, proceed, b.like(torch.int64), initial, operands, axes, empties
     )
     unpacked = b.unpack(results, len(shapes))
     return [_typed_like(b, *each) for each in zip(unpacked, sources, shapes, strict=True)]
+
+
+def _piece(b: Builder, value: Value, axis: int, new_axis: int) -> Value:
+    """One step's part of a result that is joined along the axis."""
+    if not new_axis:
+        return value
+    sizes = None
+    if (shape := shape_of(value)) is not None:
+        sizes = list(shape)
+        sizes.insert(positive_axes([axis], len(shape) + 1)[0], 1)
+    return b.typed(b.emit("unsqueeze", value, axis), dtype_of(value), sizes)
 
 
 def _flag(b: Builder, condition: Value) -> Any:

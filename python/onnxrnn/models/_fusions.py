@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from . import _runtime
 from ._builder import Builder
-from ._values import IS_SIZE, constant_of, shape_of
+from ._values import IS_SIZE, constant_of, is_static, shape_of, static_shape_of
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
@@ -19,7 +20,7 @@ _FEW_FRAMES = 8
 def fuse(b: Builder) -> None:
     for rules in _PASSES:
         for node in list(b.graph.nodes):
-            if node.op == "call_function" and node.target in rules:
+            if node.op in ("call_function", "call_method") and node.target in rules:
                 with b.inserting_before(node):
                     rules[node.target](b, node)
 
@@ -57,6 +58,26 @@ def _batch_norm_into_convolution(b: Builder, node: fx.Node) -> None:
     shift = shift + (sum(offset) - mean) * factor
     convolution.args = b.localize((x, kernel.to(tensors[0]), shift.to(tensors[0]), *settings))
     _absorb(convolution, node)
+
+
+def _product_without_flattening(b: Builder, node: fx.Node) -> None:
+    """Exporters flatten a layer's input to a matrix, and restore the axes afterwards."""
+    arguments: Any = node.args
+    product, shape = arguments
+    if product.target not in (torch.matmul, F.linear) or len(product.users) > 1:
+        return
+    flat, weight, *bias = product.args
+    sizes = static_shape_of(weight) or ()
+    if flat.target != "reshape" or len(sizes) != 2:
+        return
+    if any(len(shape_of(each) or ()) != 1 for each in bias if each):
+        return
+    inputs, outputs = sizes if product.target is torch.matmul else sizes[::-1]
+    if shape[-1:] == [outputs] and len(shape) > 1 and inputs > 0:
+        rows, wanted = flat.args[0], [*shape[:-1], inputs]
+        if shape_of(rows) != tuple(wanted):
+            rows = b.emit("reshape", rows, wanted)
+        node.op, node.target, node.args = product.op, product.target, (rows, weight, *bias)
 
 
 def _bias_into_product(b: Builder, node: fx.Node) -> None:
@@ -125,12 +146,20 @@ def _short_convolution_as_product(b: Builder, node: fx.Node) -> None:
     _absorb(b.emit("permute", product, [0, 2, 1]), node)
 
 
+def _keep_batch_of_one(b: Builder, node: fx.Node) -> None:
+    arguments: Any = node.args
+    shape = shape_of(node) or ()
+    if len(shape) == 3 and not is_static(shape[0]) and not is_static(shape[1]):
+        node.target, node.args = _runtime.linear_on_free_axes, (*arguments, None)[:3]
+
+
 _FUSIONS: dict[Any, Any] = {
     F.batch_norm: _batch_norm_into_convolution,
+    "reshape": _product_without_flattening,
     torch.add: _bias_into_product,
     torch.div: _hard_swish,
     torch.ops.onnxrnn.lstm: _skip_unused_sequence,
     torch.ops.onnxrnn.gru: _skip_unused_sequence,
     torch.ops.onnxrnn.rnn: _skip_unused_sequence,
 }
-_PASSES = (_FUSIONS, {torch.conv1d: _short_convolution_as_product})
+_PASSES = (_FUSIONS, {torch.conv1d: _short_convolution_as_product, F.linear: _keep_batch_of_one})

@@ -20,6 +20,7 @@ _REARRANGEMENTS = ("Cast", "Concat", "Gather", "Reshape", "Slice", "Sub", "Trans
 def clean_up(model: ir.Model, input_names: list[str], output_names: list[str]) -> None:
     """Each list of names is used only if it is complete."""
     passes.InlinePass()(model)
+    passes.NameFixPass()(model)  # a weight may have a name that the exporter also made up
     passes.RemoveUnusedNodesPass()(model)
     optimizer.fold_constants(
         model, onnx_shape_inference=True, should_fold=_should_fold, output_size_limit=2**62

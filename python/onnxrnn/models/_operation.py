@@ -14,6 +14,7 @@ class Operation:
     opset: int
     inputs: list[Any]  # a Value each, or None for a blank
     inferred: list[TypeProto | None] = field(default_factory=list)  # for each output
+    trainable: bool = False  # whether the module is meant for training
 
     @property
     def type(self) -> str:

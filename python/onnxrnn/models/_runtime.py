@@ -98,8 +98,35 @@ def broadcast(a: int, b: int) -> int:
     return maximum(a, b) * (1 - maximum(0, 1 - a * b))
 
 
+def linear_on_free_axes(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch.export rules out a batch of 1 if it must merge it with a computed axis before it."""
+    if not torch.jit.is_scripting():
+        if _capture.is_exporting_computed(x.size(0)):
+            return nn.functional.linear(x.transpose(0, 1).contiguous(), weight, bias).transpose(
+                0, 1
+            )
+    return nn.functional.linear(x, weight, bias)
+
+
 def as_sequence(tensors: list[Tensor]) -> list[Tensor]:
     return list(tensors)
+
+
+def empty_sequence() -> list[Tensor]:
+    tensors: list[Tensor] = []
+    return tensors
+
+
+def with_inserted(tensors: list[Tensor], tensor: Tensor, position: int) -> list[Tensor]:
+    if not -len(tensors) <= position <= len(tensors):
+        raise IndexError(f"position {position} lies outside a sequence of {len(tensors)} tensors")
+    return tensors[:position] + [tensor] + tensors[position:]  # noqa: RUF005  TorchScript has no *
+
+
+def with_erased(tensors: list[Tensor], position: int) -> list[Tensor]:
+    result = list(tensors)
+    result.pop(position)
+    return result
 
 
 def arange(like: Tensor, count: int) -> Tensor:
@@ -136,7 +163,7 @@ class Loop(nn.Module):
     """An ONNX Loop or Scan.
 
     The body maps [step, *carried, *operands] to [condition, *carried, *slices]. The results are the
-    last carried values, then each slice stacked over the steps, or `empties` if there was no step.
+    last carried values, then each slice joined along its axis, or `empties` if there was no step.
     """
 
     def __init__(self, label: str, body: nn.Module, reads_condition: bool):
@@ -152,10 +179,12 @@ class Loop(nn.Module):
         step: Tensor,
         carried: list[Tensor],
         operands: list[Tensor],
+        axes: list[int],
         empties: list[Tensor],
     ) -> list[Tensor]:
         if not torch.jit.is_scripting():
-            _capture.refuse_unrolling(self, steps, proceed)
+            if _capture.must_keep_loop(self, steps, proceed):
+                return _capture.keep_loop(self, steps, proceed, step, carried, operands, axes)
         slices: list[list[Tensor]] = []
         while proceed and len(slices) < steps:
             results = self.body([step] + carried + operands)  # noqa: RUF005  TorchScript has no *
@@ -166,7 +195,7 @@ class Loop(nn.Module):
                 proceed = bool(results[0])
         if len(slices) == 0:
             return carried + empties
-        return carried + [torch.stack([row[i] for row in slices]) for i in range(len(empties))]
+        return carried + [torch.cat([row[i] for row in slices], axes[i]) for i in range(len(axes))]
 
 
 class ImportedNode(nn.Module):

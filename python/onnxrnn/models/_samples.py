@@ -25,6 +25,10 @@ _MOST_ELEMENTS = 2**26
 class Samples:
     inputs: list[Inputs]
     unvaried: list[str]  # the free axes for which only one size was found
+    singles: dict[str, Inputs]  # for each free axis that can have size 1, inputs with it
+
+    def notes(self) -> list[str]:
+        return [f"Found only one size that runs for axis {axis}." for axis in self.unvaried]
 
     def for_export(self) -> tuple[tuple[torch.Tensor, ...], tuple[dict[int, Any], ...]]:
         """An example and `dynamic_shapes`, in which each axis that took two sizes is dynamic."""
@@ -69,18 +73,20 @@ def find_samples(graph: GraphProto, ports: list[Port], run: Callable[[Inputs], o
             f"The first try gave: {str(errors[0]).strip().splitlines()[0]}"
         ) from errors[0]
 
-    found, unvaried = [first], list(axes)
+    found, unvaried, singles = [first], list(axes), {}
     for together in _groups(axes, unvaried):
         for change in (lambda n: n + 3, lambda n: 2 * n, lambda n: n // 2 or 2):
             sizes = base | {axis: change(base[axis]) for axis in together}
             if (inputs := attempt(sizes, seed=len(found))) is not None:
                 found.append(inputs)
                 unvaried[:] = (axis for axis in unvaried if axis not in together)
+                if (single := attempt(base | dict.fromkeys(together, 1), len(found))) is not None:
+                    singles[together[0]] = single
                 break
     for name, value in _special_values(graph, ports):
         special = (attempt(sizes, len(found), {name: value}) for sizes in _first_sizes(axes))
         found += itertools.islice(filter(None, special), 1)
-    return Samples(found, unvaried)
+    return Samples(found, unvaried, singles)
 
 
 def _special_values(graph: GraphProto, ports: list[Port]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from . import _runtime
+from ._exporting import export_without_assumptions
 from ._names import Namespace
 
 _aten = torch.ops.aten
@@ -30,18 +31,11 @@ _ONLY_FOR_COMPILERS = (
 
 
 def export_as_scriptable(module: nn.Module, inputs: tuple, dynamic_shapes: Any) -> fx.GraphModule:
-    from torch.fx.experimental import _config
-
     annotations = [_annotation(value) for value in inputs]
-    # With these settings, all that export assumes about sizes is stated in the program, including
-    # what it would otherwise take for granted: that no dynamic size is 0 or 1.
-    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        program = torch.export.export(
-            module,
-            inputs,
-            dynamic_shapes=dynamic_shapes,
-            prefer_deferred_runtime_asserts_over_guards=True,
-        )
+    # So all that export assumes about sizes is stated in the program.
+    program = export_without_assumptions(
+        module, inputs, dynamic_shapes, prefer_deferred_runtime_asserts_over_guards=True
+    )
     exported = program.module(check_guards=False)
 
     graph = fx.Graph()

@@ -1,4 +1,4 @@
-"""A model's inputs, as `constants` and `input_shapes` leave them."""
+"""A model's inputs and outputs, as `constants` and `input_shapes` leave them."""
 
 import json
 import numbers
@@ -38,6 +38,7 @@ class Port:
 class Signature:
     inputs: list[Port]  # the converted module's arguments
     constants: dict[str, torch.Tensor]
+    output_names: list[str]
 
     @classmethod
     def read(
@@ -55,13 +56,19 @@ class Signature:
         free = [name for name in required if name not in values]
         for name, shape in _by_input("input_shapes", input_shapes, free, free).items():
             ports[name] = _narrow(ports[name], shape)
-        return cls([ports[name] for name in free], values)
+        return cls([ports[name] for name in free], values, [info.name for info in graph.output])
 
     def to_json(self) -> str:
-        """The arguments for which `read` gives this signature again."""
+        """The names, and the arguments for which `read` gives this signature again."""
         constants = {name: value.tolist() for name, value in self.constants.items()}
         shapes = {port.name: port.shape for port in self.inputs if port.shape is not None}
-        return json.dumps({"constants": constants, "input_shapes": shapes})
+        names = {"input_names": [p.name for p in self.inputs], "output_names": self.output_names}
+        return json.dumps({"constants": constants, "input_shapes": shapes} | names, default=str)
+
+
+def source_of(module: Any) -> dict[str, Any]:
+    """What `Signature.to_json` wrote for a converted module; nothing for any other."""
+    return json.loads(getattr(module, "onnx_source", "") or "{}")
 
 
 def as_input(port: Port, value: Any, label: str) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """`to_onnx`."""
 
-import json
 import os
 import tempfile
 import warnings
@@ -10,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._export import onnx_translation_table
 from .._export.graph import NoOnnxNodeError
+from ._exporting import export_without_assumptions, read_arguments
+from ._signature import source_of
 
 _OPSET = 18  # the exporter's own, so that nothing is converted
 
@@ -42,24 +43,21 @@ def to_onnx(
         OSError: The file cannot be written.
         RuntimeError: PyTorch cannot export the module.
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-    if isinstance(example_inputs, Tensor):
-        example_inputs = (example_inputs,)
-    if not isinstance(example_inputs, tuple | list):
-        raise TypeError(f"example_inputs must be a tuple, got {type(example_inputs).__name__}")
+    inputs = read_arguments(module, example_inputs)
     target = _writable(path)
 
     # Needs onnxscript, which is slow to import.
     from ._onnx_cleanup import clean_up
 
-    exported = _capture(module, tuple(example_inputs), dynamic_shapes)
+    # Given the module itself, torch.onnx.export would silently fix any axis that gives trouble.
+    with _in_eval_mode(module):
+        exported = export_without_assumptions(module, inputs, dynamic_shapes)
     with warnings.catch_warnings():
         # The exporter takes a name that two inputs share for a conflict with itself.
         warnings.filterwarnings("ignore", r"# The axis name: (\w+) will not be used.*: \1\.$")
         program = _translate(exported, dynamic_shapes)
-    source = json.loads(getattr(module, "onnx_source", "") or "{}")
-    clean_up(program.model, list(source.get("input_shapes", ())), source.get("output_names", []))
+    source = source_of(module)
+    clean_up(program.model, source.get("input_names", []), source.get("output_names", []))
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".onnxrnn-") as folder:
         program.save(Path(folder, target.name), external_data=False)
         for written in sorted(Path(folder).iterdir(), reverse=True):  # the weights come first
@@ -77,15 +75,6 @@ def _writable(path: Any) -> Path:
     return target
 
 
-def _capture(module: nn.Module, inputs: tuple, dynamic_shapes: Any) -> Any:
-    """Given the module itself, torch.onnx.export would silently fix any axis that gives trouble."""
-    from torch.fx.experimental import _config
-
-    # Without this setting, an axis whose example has size 1 cannot be dynamic.
-    with _in_eval_mode(module), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        return torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
-
-
 @contextmanager
 def _in_eval_mode(module: nn.Module) -> Iterator[None]:
     training = [each for each in module.modules() if each.training]
@@ -98,13 +87,22 @@ def _in_eval_mode(module: nn.Module) -> Iterator[None]:
             each.training = True
 
 
+def _sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
+    """What `convert` makes of TopK, and the exporter lacks. TopK is always stable."""
+    from onnxscript import opset18
+
+    axis = dim % len(x.shape)
+    count = opset18.Shape(x, start=axis, end=axis + 1)
+    return opset18.TopK(x, count, axis=axis, largest=int(descending))
+
+
 def _translate(exported: Any, dynamic_shapes: Any) -> Any:
     try:
         return torch.onnx.export(
             exported,
             dynamic_shapes=dynamic_shapes,  # for the axes' names
             opset_version=_OPSET,
-            custom_translation_table=onnx_translation_table(),
+            custom_translation_table=onnx_translation_table() | {torch.ops.aten.sort.stable: _sort},
             optimize=False,
             verbose=False,
         )

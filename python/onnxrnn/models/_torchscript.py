@@ -6,9 +6,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from . import _runtime
+from ._exporting import read_arguments
 from ._scriptable import export_as_scriptable
 
 
@@ -30,21 +31,16 @@ def to_torchscript(
         RuntimeError: This PyTorch has no TorchScript, or the module cannot be compiled.
     """
     require_torchscript()
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-    if isinstance(example_inputs, Tensor):
-        example_inputs = (example_inputs,)
-    if not isinstance(example_inputs, tuple | list):
-        raise TypeError(f"example_inputs must be a tuple, got {type(example_inputs).__name__}")
+    inputs = read_arguments(module, example_inputs)
 
     with without_deprecation_warnings():
         if any(isinstance(each, _runtime.ConvertedModule) for each in module.modules()):
             # The compiler has no one type of error. Whatever else is wrong, export reports it.
             with suppress(Exception), torch.no_grad():
                 scripted = torch.jit.script(module)
-                scripted(*example_inputs)
+                scripted(*inputs)
                 return scripted
-        return torch.jit.script(export_as_scriptable(module, tuple(example_inputs), dynamic_shapes))
+        return torch.jit.script(export_as_scriptable(module, inputs, dynamic_shapes))
 
 
 def require_torchscript() -> None:

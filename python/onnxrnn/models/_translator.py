@@ -14,6 +14,7 @@ from ._control_flow import CONTROL_FLOW
 from ._handlers import HANDLERS, WRONG_IN_ONNX2FX
 from ._inference import Inference, is_fully_known, least_bytes
 from ._loading import domain_of, nodes_in_order, subgraphs
+from ._loop_lists import join_lists_in_loops
 from ._names import describe
 from ._operation import Operation
 from ._tensors import from_proto, from_sparse_proto
@@ -87,7 +88,7 @@ class Translator:
             self._store(scope, sparse.values.name, from_sparse_proto(sparse, MAX_FOLDED_BYTES))
         for name, value in inputs.items():
             self._bind(scope, name, value)
-        for node in nodes_in_order(graph):
+        for node in nodes_in_order(join_lists_in_loops(graph)):
             try:
                 self._translate_node(b, node, scope)
             except _NodeError:
@@ -118,7 +119,7 @@ class Translator:
 
     def _translate_node(self, b: Builder, node: NodeProto, scope: Scope) -> None:
         inputs = [_look_up(scope, name) if name else None for name in node.input]
-        op = Operation(node, self.opsets[""], inputs)
+        op = Operation(node, self.opsets[""], inputs, trainable=self._weights is not None)
         is_standard = domain_of(node) == ""
         if is_standard and op.type == "Constant":
             self._store(scope, node.output[0], _read_constant(op))

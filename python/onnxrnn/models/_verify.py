@@ -1,6 +1,5 @@
 """`verify`: compares a module with ONNX Runtime."""
 
-import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +13,7 @@ from torch import Tensor
 from ._loading import Model, load_model
 from ._names import printable
 from ._samples import Inputs, find_samples
-from ._signature import Constants, InputShapes, Signature, as_input
+from ._signature import Constants, InputShapes, Signature, as_input, source_of
 from ._tensors import from_numpy, to_numpy
 
 _TOLERANCE = 1e-4
@@ -97,7 +96,7 @@ def verify(
     if not callable(module):
         raise TypeError(f"module must be callable, got {type(module).__name__}")
     proto = load_model(model)
-    remembered = json.loads(getattr(module, "onnx_source", "") or "{}")
+    remembered = source_of(module)
     signature = Signature.read(
         proto.graph,
         remembered.get("constants") if constants is None else constants,
@@ -107,7 +106,7 @@ def verify(
     if inputs is not None:
         return compare(reference, module, [_by_name(signature, inputs)], [])
     samples = find_samples(proto.graph, signature.inputs, reference)
-    return compare(reference, module, samples.inputs, samples.unvaried)
+    return compare(reference, module, samples.inputs, samples.notes())
 
 
 class Reference:
@@ -143,7 +142,7 @@ class Reference:
 
 
 def compare(
-    reference: Reference, module: Callable[..., Any], samples: list[Inputs], unvaried: list[str]
+    reference: Reference, module: Callable[..., Any], samples: list[Inputs], notes: list[str]
 ) -> Report:
     comparisons = []
     for inputs in samples:
@@ -163,7 +162,7 @@ def compare(
                 allowed = each.tolerance + _SPREADS * _spread(reference, inputs, name, theirs)
                 each = replace(each, is_rounding=bool((_errors(ours, theirs) <= allowed).all()))
             comparisons.append(each)
-    return Report(comparisons, [f"Found only one size that runs for axis {a}." for a in unvaried])
+    return Report(comparisons, notes)
 
 
 def _gist(error: Exception) -> str:

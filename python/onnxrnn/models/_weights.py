@@ -20,6 +20,9 @@ _NEVER_TRAINED = {
     "STFT": (2,),
     "Upsample": (1,),
 }
+# Inputs where exporters store zeros for a layer that was given no initial state.
+_DEFAULT_STATES = {"Expand": (0,), "Tile": (0,), "GRU": (5,), "LSTM": (5, 6), "RNN": (5,)}
+_SIZE_ARITHMETIC = frozenset({"Add", "Concat", "Div", "Max", "Min", "Mul", "Sub", "Where"})
 # Layers whose constant inputs are weights even if they have one element.
 _LAYERS = frozenset(
     """BatchNormalization Conv ConvTranspose Gemm GroupNormalization GRU InstanceNormalization
@@ -43,12 +46,13 @@ class Weights:
 
     def inputs_for(self, b: Builder, node: NodeProto, inputs: list[Value | None]) -> list:
         """The node's inputs, with parameters in place of the constants that it uses as weights."""
-        if node.op_type == "Identity" or any(isinstance(value, Sizes) for value in inputs):
+        if node.op_type == "Identity":
             return inputs
         is_layer = node.op_type in _LAYERS or (
             node.op_type == "Add" and any(map(_is_matrix_product, inputs))
         )
-        frozen = _NEVER_TRAINED.get(node.op_type, ())
+        frozen = [*_NEVER_TRAINED.get(node.op_type, ())]
+        frozen += (i for i in range(len(inputs)) if _is_no_weight(node, inputs, i))
         return [
             _frozen(value) if position in frozen else self.trained(b, value, is_layer)
             for position, value in enumerate(inputs)
@@ -63,6 +67,16 @@ class Weights:
         if id(tensor) not in self._parameters:
             self._parameters[id(tensor)] = nn.Parameter(tensor.clone())
         return b.localize(self._parameters[id(tensor)])
+
+
+def _is_no_weight(node: NodeProto, inputs: list[Value | None], position: int) -> bool:
+    value = inputs[position]
+    if not isinstance(value, Tensor):
+        return False
+    if position in _DEFAULT_STATES.get(node.op_type, ()):
+        return not value.any()
+    computes_sizes = any(isinstance(each, Sizes) for each in inputs) and value.dim() <= 1
+    return computes_sizes and node.op_type in _SIZE_ARITHMETIC
 
 
 def _frozen(value: Value | None) -> Value | None:

@@ -59,6 +59,8 @@ def test_model_goes_back_to_onnx(name, tmp_path):
         options = {"constants": {"sr": 16000}, "input_shapes": {"input": ("batch", 576)}}
     source, model, feeds = round_trip(name, tmp_path / "model.onnx", **options)
     assert_agrees(source, model, feeds)
+    names = [[value.name for value in each.graph.output] for each in (model, onnx.load(source))]
+    assert names[0] == names[1]
     nodes = recurrent_nodes(model.graph)
     assert len(nodes) == (1 if options else len(recurrent_nodes(onnx.load(source).graph)))
     stored = {tensor.name for tensor in model.graph.initializer}

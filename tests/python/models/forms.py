@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -56,9 +58,9 @@ def varying_axes(*samples):
     )
 
 
-def exported(module, *samples):
+def exported(module, *samples, dynamic_shapes=None):
     """Exported on the first sample, saved and loaded."""
-    dynamic_shapes = varying_axes(*samples)
+    dynamic_shapes = dynamic_shapes or varying_axes(*samples)
     program = torch.export.export(module, tensors(samples[0]), dynamic_shapes=dynamic_shapes)
     return _reloaded(program, torch.export).module()
 
@@ -67,6 +69,16 @@ def scripted(module, *samples):
     """Compiled to TorchScript on the first sample, saved and loaded."""
     script = onnxrnn.to_torchscript(module, tensors(samples[0]), varying_axes(*samples))
     return _reloaded(script, torch.jit)
+
+
+def back_in_onnx(module, *samples):
+    """Written by `to_onnx` on the first sample, and run by ONNX Runtime."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        onnxrnn.to_onnx(module, tensors(samples[0]), path, varying_axes(*samples))
+        model = onnx.load(path)
+    onnx.checker.check_model(model, full_check=True)
+    return lambda *inputs: expected_outputs(model, [x.numpy() for x in inputs])
 
 
 def compiled(module, **options):

@@ -85,6 +85,33 @@ def test_convert_silero(command, suffix, tmp_path):
     assert_agrees(path, lambda x, state, _: module(x, state), *samples, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("end", ["p = MatMul(h, m) y = Add(p, bias)", "y = Reshape(h, rows)"])
+def test_size_one_works_or_is_reported(command, end):
+    text = f"""(float[T, N, 3] x) => (y) {{
+        half = Slice(x, start, end, start, step) all = RNN<hidden_size = 4>(half, W, R)
+        h = Squeeze(all, one) {end}
+    }}"""
+    stored = {"W": floats(1, 4, 3), "R": floats(1, 4, 4), "m": floats(4, 2), "bias": floats(2)}
+    stored |= {"start": [0], "end": [2**62], "step": [2], "one": [1], "rows": [-1, 4]}
+    onnx.save(parse(text, **stored), "half.onnx")
+    status, output, _ = command("convert", "half.onnx", "-o", "out.pt2")
+    assert status == 0
+    module = load("out.pt2")
+    assert_agrees("half.onnx", module, [floats(9, 1, 3)])
+    if "The file refuses size 1 for axis T" in output:
+        with pytest.raises((AssertionError, RuntimeError)):
+            module(torch.zeros(1, 2, 3))
+    else:
+        assert_agrees("half.onnx", module, [floats(1, 2, 3)])
+
+
+def test_a_file_that_is_wrong_at_size_one_is_not_written(command):
+    onnx.save(parse("(float[N, 3] x) => (y) { s = Squeeze(x) y = Shape(s) }"), "rank.onnx")
+    status, output, _ = command("convert", "rank.onnx", "-o", "out.pt2")
+    assert status == 1
+    assert "DIFFERS" in output
+
+
 def test_convert_without_onnx_runtime(command, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "onnxruntime", None)
@@ -116,7 +143,12 @@ def test_an_interrupted_write_leaves_nothing(command, tmp_path, monkeypatch):
 
 
 def test_an_undecided_if_gets_a_short_message(command):
-    status, _, errors = command("convert", shared_path("models", "silero_vad.onnx"), "-o", "v.pt2")
+    text = """(float[N, 3] x, bool c) => (y) { ["If_0"] y = If<
+        then_branch = a () => (a) { a = Neg(x) },
+        else_branch = b () => (b) { b = ReduceSum<keepdims = 0>(x) }
+    >(c) }"""
+    onnx.save(parse(text), "if.onnx")
+    status, _, errors = command("convert", "if.onnx", "-o", "out.pt2")
     assert status == 1
     assert "If node 'If_0' cannot be exported" in errors.splitlines()[-1]
     assert all("..." in line for line in errors.splitlines()[:-1])

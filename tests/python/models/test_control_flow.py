@@ -6,6 +6,7 @@ import torch
 from forms import (
     assert_agrees,
     assert_all_forms_agree,
+    back_in_onnx,
     compiled,
     exported,
     floats,
@@ -129,12 +130,61 @@ def test_loop_of_fixed_length_is_unrolled_on_export():
 
 
 @pytest.mark.parametrize(
-    "model", [loop("t"), loop("three", "s = ReduceSum<keepdims = 0>(next) go = Less(s, zero)")]
+    "model",
+    [loop("t"), loop("three", "s = ReduceSum<keepdims = 0>(next) go = Less(s, zero)")],
+    ids=["free length", "stops on data"],
 )
-def test_loop_that_depends_on_inputs_runs_but_does_not_export(model):
+def test_loop_that_depends_on_inputs_is_kept(model):
+    module = assert_all_forms_agree(model, *BOTH_SIGNS)
+    assert_agrees(model, back_in_onnx(module, *BOTH_SIGNS), *BOTH_SIGNS)
+
+
+def test_loop_that_collects_without_limit_runs_but_does_not_export():
+    model = loop('""', "go = Less(i, three)")
     module = assert_all_forms_agree(model, *BOTH_SIGNS, export=False)
     with pytest.raises(RuntimeError, match="Loop node 'stepper' cannot be exported"):
         exported(module, *BOTH_SIGNS)
+
+
+def appending(body, joins):
+    """Two lists that a loop fills, as a scripted `outputs.append(y)` is exported."""
+    text = f"""(float[T, N, 3] x) => (y, z) {{
+        shape = Shape(x)
+        t = Gather(shape, i0)
+        none = SequenceEmpty()
+        first, second = Loop<
+            body = body (int64 i, bool going, seq(float[]) p, seq(float[]) q) => (bool go, u, v) {{
+                go = Identity(going)
+                row = Gather(x, i)
+                {body}
+                u = SequenceInsert(p, row)
+                v = SequenceInsert(q, other)
+            }}
+        >(t, "", none, none)
+        {joins}
+    }}"""
+    return parse(text, **WEIGHTS, axes=[0])
+
+
+JOINS = "y = ConcatFromSequence<axis = -2, new_axis = 1>(first)"
+JOINS += " z = ConcatFromSequence<axis = 1>(second)"
+
+
+def test_lists_that_a_loop_fills():
+    assert_all_forms_agree(appending("other = Neg(row)", JOINS), *BOTH_SIGNS)
+
+
+def test_list_of_unequal_parts():
+    body = "j = Unsqueeze(i, axes) k = Unsqueeze(one, axes) other = Slice(row, axes, j, k)"
+    model = appending(body, JOINS)
+    module = assert_all_forms_agree(model, *BOTH_SIGNS, export=False)
+    with pytest.raises(RuntimeError, match=r"Loop node .* cannot be exported"):
+        exported(module, *BOTH_SIGNS)
+
+
+def test_list_that_the_loop_also_reads():
+    model = appending("n = SequenceLength(p) f = Cast<to = 1>(n) other = Mul(row, f)", JOINS)
+    assert_agrees(model, onnxrnn.convert(model), *BOTH_SIGNS)
 
 
 def test_loop_whose_value_changes_rank():
@@ -167,4 +217,4 @@ def test_scan_with_axes_and_directions():
         >(h0, x)
     }"""
     samples = [floats(2, 5, 3), floats(2, 3)], [floats(4, 2, 3), floats(4, 3)]
-    assert_all_forms_agree(parse(text), *samples, export=False)
+    assert_all_forms_agree(parse(text), *samples)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from forms import assert_agrees, assert_all_forms_agree, floats, listed, tensors
+from forms import assert_agrees, assert_all_forms_agree, back_in_onnx, floats, listed, tensors
 from torch import nn
 
 import onnxrnn
@@ -107,6 +107,9 @@ def check(network, path, **options):
     torch.onnx.export(network, tensors(samples[0]), path, verbose=False, **options)
     module = assert_all_forms_agree(path, *samples, compile=options["opset_version"] >= 17)
     assert_agrees(path, module, network.sample(1, 9))
+
+    if options["opset_version"] < 17 and isinstance(network, Tagger | Enhancer):
+        assert_agrees(path, back_in_onnx(module, *samples), *samples)
 
     trainable = onnxrnn.convert(path, trainable=True)
     assert_agrees(path, trainable, *samples)

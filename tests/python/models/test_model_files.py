@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from forms import assert_agrees, assert_all_forms_agree, floats, parse, tensors
+from forms import assert_agrees, assert_all_forms_agree, back_in_onnx, floats, parse, tensors
 from onnx import helper
 
 import onnxrnn
@@ -170,6 +170,16 @@ def test_names_stay_data(names, role):
     module = assert_all_forms_agree(model, list(inputs.values()))
     assert module.code.isascii()
     assert len(module.state_dict()) == (len(names) if role == "weights" else 0)
+
+
+def test_weights_with_names_that_the_onnx_exporter_also_makes_up():
+    names = [f"val_{i}" for i in range(8)]
+    text = f"""(float[N, 2] x) => (y) {{
+        total = Sum(x, {", ".join(names)}) part = Slice(total, a, b, a) y = Reshape(part, flat)
+    }}"""
+    weights = {name: floats(2, seed=i) for i, name in enumerate(names)}
+    model, samples = parse(text, a=[1], b=[2], flat=[-1], **weights), [[floats(3, 2)]]
+    assert_agrees(model, back_in_onnx(onnxrnn.convert(model), *samples), *samples)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from forms import assert_agrees, assert_all_forms_agree, floats, parse
+from forms import assert_agrees, assert_all_forms_agree, back_in_onnx, floats, parse
 
 import onnxrnn
 
@@ -50,9 +50,14 @@ CASES = {
     "slice backward": (18, sliced(-2, FIRST, 2, -2)),
     "slice backward from beyond": (18, sliced(LAST, 1, -1, -1)),
     "slice backward from before": (18, sliced(-9, FIRST, 1, -1)),
+    "slice backward from before a free size": (18, sliced(-99, FIRST, 2, -1)),
     "slice with step": (18, sliced(1, -1, 2, 3)),
     "slice to nothing": (18, sliced(3, 1, 1, 1)),
     "slice by attributes": (9, "y = Slice<starts = [1, -3], ends = [3, 1000], axes = [1, 2]>(x)"),
+    "dynamic slice": (
+        9,
+        ints("a", 1) + ints("b", -1) + ints("c", 2) + "y = DynamicSlice(x, a, b, c)",
+    ),
     "slice by sizes": (18, SIZES + ints("c", 2) + "y = Slice(x, n1, t1, c)"),
     "gather negative": (18, ints("i", -1, 0, -3) + "y = Gather<axis = -1>(x, i)"),
     "gather a run": (18, ints("i", 1, 2) + "y = Gather<axis = 1>(x, i)"),
@@ -154,6 +159,25 @@ CASES = {
         18,
         "s = SplitToSequence<axis = 1, keepdims = 0>(x)" + scalar("i", -2) + "y = SequenceAt(s, i)",
     ),
+    "sequence built and joined": (
+        18,
+        scalar("i", 0) + "e = SequenceEmpty() n = Neg(x) r = Relu(x) a = SequenceInsert(e, x)"
+        " b = SequenceInsert(a, n, i) c = SequenceInsert(b, r) d = SequenceErase(c)"
+        " k = SequenceLength(d) j = ConcatFromSequence<axis = -1>(d) f = Cast<to = 1>(k)"
+        " y = Mul(j, f)",
+    ),
+    "sequence split and stacked": (
+        18,
+        "s = SplitToSequence<axis = 2, keepdims = 0>(x)"
+        " y = ConcatFromSequence<axis = -3, new_axis = 1>(s)",
+    ),
+    "nonzero": (18, "r = Relu(x) y = NonZero(r)"),
+    "unknown rank": (
+        18,
+        "s = Squeeze(x) f = Flatten(s) total = ReduceMax<keepdims = 0>(s)"
+        + ints("t", 2, 1, 1, 1)
+        + "e = Expand(s, t) g = Flatten(e) a = Mul(f, total) b = ReduceSum(g) y = Add(a, b)",
+    ),
     "integer division": (18, INTEGERS + scalar("d", -3) + "y = Div(k, d)"),
     "integer remainder": (18, INTEGERS + scalar("d", -3) + "y = Mod(k, d)"),
     "integer mean": (13, INTEGERS + "y = ReduceMean<axes = [1]>(k)"),
@@ -198,6 +222,12 @@ CASES = {
         18,
         ROWS + "mt = Transpose(m) s = MatMul(m, mt) p = MatMul(rows, s) y = Add(v, p)",
     ),
+    "product between reshapes": (
+        18,
+        SIZES + ROWS + ints("rest", -1) + "s = Concat<axis = 0>(n1, t1, rest)"
+        " p = MatMul(rows, m) r = Reshape(p, s) y = Add(r, half)",
+    ),
+    "roots": (18, "r = Relu(x) s = Sqrt(r) y = Pow(s, half)"),
     "einsum": (18, 'y = Einsum<equation = "nct,cd->ndt">(x, m)'),
     "instance norm": (18, "y = InstanceNormalization(x, v, positive)"),
     "group norm": (21, "y = GroupNormalization<num_groups = 2>(x, v, positive)"),
@@ -284,6 +314,12 @@ def test_fixed_sizes_and_folding(case):
     assert_agrees(model, onnxrnn.convert(model, trainable=True), [x])
     folded = onnxrnn.convert(model, constants={"x": x})
     assert_agrees(model, lambda _: folded(), [x])
+
+
+@pytest.mark.parametrize("case", ["top k with ties", "pad wrap"])
+def test_calls_that_the_onnx_exporter_lacks(case):
+    model, samples = model_for(case), ([floats(2, 4, 11)], [floats(3, 4, 14)])
+    assert_agrees(model, back_in_onnx(onnxrnn.convert(model), *samples), *samples)
 
 
 def test_shape_read_from_data():

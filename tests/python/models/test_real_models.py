@@ -17,6 +17,7 @@ from forms import (
     listed,
     scripted,
     tensors,
+    varying_axes,
 )
 from onnx2fx import op_registry
 
@@ -72,18 +73,15 @@ def test_eager(name):
 
 @every_model
 def test_export(name):
-    check(name, exported(converted(name), *samples_for(name)))
-
-
-@pytest.mark.parametrize("name", ["silero_vad", "ppocr_en_rec"])
-def test_export_with_named_dims_takes_a_batch_of_one(name):
-    batch, example = torch.export.Dim("batch"), samples_for(name)[0]
+    samples, batch = samples_for(name), torch.export.Dim("batch")
+    example, dims = samples[0], varying_axes(*samples)
     if name == "silero_vad":
-        dims, single = ({0: batch}, {1: batch}), [example[0][:1], example[1][:, :1]]
-    else:
-        dims, single = ({0: batch, 3: torch.export.Dim.DYNAMIC},), [example[0][:1, ..., :50]]
-    program = torch.export.export(converted(name), tensors(example), dynamic_shapes=dims)
-    check(name, program.module(), [single])
+        dims = {0: batch}, {1: batch}
+        samples.append([example[0][:1], example[1][:, :1]])
+    elif name == "ppocr_en_rec":
+        dims[0][0] = batch
+        samples.append([example[0][:1, ..., :50]])
+    check(name, exported(converted(name), example, dynamic_shapes=dims), samples)
 
 
 @needs_torchscript

@@ -80,6 +80,34 @@ def test_weights_inside_and_across_branches():
     assert gradients == {"inner": [10, 20], "k": [1, 1], "both": [3, 4]}
 
 
+def test_weights_that_free_sizes_expand_or_cut():
+    text = """(float[T, N, 2] x) => (y) {
+        shape = Shape(x) t = Slice(shape, i0, i1) n = Slice(shape, i1, i2)
+        positions = Slice(table, i0, t) shifted = Add(x, positions)
+        state_shape = Concat<axis = 0>(i1, n, i1)
+        h = Expand(learned, state_shape) c = Expand(zeros, state_shape)
+        y = LSTM<hidden_size = 2>(shifted, W, R, "", "", h, c)
+    }"""
+    stored = {"table": floats(9, 1, 2), "W": floats(1, 8, 2), "R": floats(1, 8, 2, seed=1)}
+    stored |= {"learned": floats(1, 1, 2), "zeros": np.zeros((1, 1, 2), np.float32)}
+    model = parse(text, i0=[0], i1=[1], i2=[2], **stored)
+    for shape in (("T", "N", 2), (5, 1, 2)):
+        module = onnxrnn.convert(model, input_shapes={"x": shape}, trainable=True)
+        assert parameters_of(module) == {"table", "learned", "W", "R"}
+        assert_agrees(model, module, [floats(5, 1, 2)])
+
+
+def test_silence_under_a_root_gives_finite_gradients():
+    text = """(float[N] x) => (y) {
+        scaled = Mul(x, w) power = Mul(scaled, scaled) a = Sqrt(power) b = Pow(power, e)
+        y = Add(a, b)
+    }"""
+    model = parse(text, w=np.float32([2, 2]), e=np.float32(0.25))
+    module = onnxrnn.convert(model, trainable=True)
+    module(torch.tensor([0.0, 2.0])).sum().backward()
+    assert module.w.grad.tolist() == [0, 2.5]  # of |2w| + sqrt(|2w|)
+
+
 def test_a_fixed_input_is_not_trained():
     model = parse("(float[2] x, float[2] gain) => (y) { y = Sum(x, gain, w) }", w=floats(2))
     module = onnxrnn.convert(model, constants={"gain": [1, 2]}, trainable=True)

@@ -4,18 +4,17 @@ A handler takes a `Builder` and an `Operation`, and returns a value, or a list w
 output. If it raises `Unknown`, onnx2fx converts the node, unless it is known to get that wrong.
 """
 
-from . import arithmetic, indexing, layers, layout, recurrent, reductions, resampling, windows
+from . import (  # noqa: F401  each module registers its handlers
+    arithmetic,
+    indexing,
+    layers,
+    layout,
+    recurrent,
+    reductions,
+    resampling,
+    sequences,
+    windows,
+)
 from .registry import HANDLERS, WRONG_IN_ONNX2FX
 
-__all__ = [
-    "HANDLERS",
-    "WRONG_IN_ONNX2FX",
-    "arithmetic",
-    "indexing",
-    "layers",
-    "layout",
-    "recurrent",
-    "reductions",
-    "resampling",
-    "windows",
-]
+__all__ = ["HANDLERS", "WRONG_IN_ONNX2FX"]

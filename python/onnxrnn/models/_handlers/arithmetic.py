@@ -31,12 +31,28 @@ def divide(b: Builder, op: Operation) -> Any:
     return b.call(torch.div, *op.inputs, rounding_mode="trunc")
 
 
+def _root(b: Builder, op: Operation, function: Any, x: Any, *arguments: Any) -> Any:
+    """A root's slope is infinite at 0, so training on a silent spectrum would make weights NaN."""
+    if not op.trainable:
+        return b.call(function, x, *arguments)
+    is_zero = b.call(torch.eq, x, 0)
+    root = b.call(function, b.call("masked_fill", x, is_zero, 1), *arguments)
+    return b.call("masked_fill", root, is_zero, 0)
+
+
+@handles("Sqrt")
+def square_root(b: Builder, op: Operation) -> Any:
+    return _root(b, op, torch.sqrt, op.inputs[0])
+
+
 @handles("Pow")
 def power(b: Builder, op: Operation) -> Any:
     base, exponent = op.inputs
     dtype = dtype_of(base)
     if dtype is not None and dtype.is_floating_point and not isinstance(base, Tensor):
         exponent = _number(exponent)  # for a number, PyTorch has fast squares and roots
+    if isinstance(exponent, float) and 0 < exponent < 1:
+        return _root(b, op, torch.pow, base, exponent)
     result = b.call(torch.pow, base, exponent)
     keeps_type = isinstance(exponent, int | float) or dtype == dtype_of(exponent)
     return result if keeps_type else b.call("to", result, base)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _runtime
 from .._builder import Builder
 from .._operation import Operation
 from .._values import (
@@ -15,8 +16,10 @@ from .._values import (
     Sizes,
     Unknown,
     dtype_of,
+    is_nonnegative,
     is_static,
     known_shape,
+    make_sizes,
     shape_of,
 )
 from .layout import cast, positive_axes, with_size
@@ -58,10 +61,10 @@ def cut(b: Builder, x: Any, axis: int, start: Size, end: Size | None, step: int 
     return b.typed(part, dtype_of(x), with_size(shape, axis, len(kept)))
 
 
-@handles("Slice")
+@handles("Slice", "DynamicSlice")  # the second was experimental, but exporters of opset 9 wrote it
 def slice_(b: Builder, op: Operation) -> Any:
     x = op.inputs[0]
-    if op.opset < 10:
+    if len(op.inputs) == 1:
         starts, ends = op.attribute("starts"), op.attribute("ends")
     else:
         starts, ends = b.ints(op.inputs[1]), b.ints(op.inputs[2])
@@ -71,7 +74,9 @@ def slice_(b: Builder, op: Operation) -> Any:
         if step < 0:  # PyTorch has no negative steps, so flip, where position i becomes -1 - i
             size = b.axis_size(x, axis)
             x = b.typed(b.call(torch.flip, x, [axis]), dtype_of(x), shape_of(x))
-            start = b.subtract(-1, max(start, -size) if is_static(start, size) else start)  # type: ignore[operator]
+            if start != -1 and not is_nonnegative(start):  # ONNX clamps it to the first element
+                start = b.size(_runtime.maximum, start, b.subtract(0, size))
+            start = b.subtract(-1, start)
             end = None if is_static(end) and end >= _TO_THE_END else b.subtract(-1, end)
         if is_static(start):
             start = max(-_TO_THE_END, min(start, _TO_THE_END))
@@ -117,6 +122,11 @@ def gather(b: Builder, op: Operation) -> Any:
 def gather_elements(b: Builder, op: Operation) -> Any:
     x, axis = op.inputs[0], op.attribute("axis", 0)
     return b.call(torch.gather, x, axis, _wrapped(b, op.inputs[1], b.axis_size(x, axis)))
+
+
+@handles("NonZero")
+def nonzero(b: Builder, op: Operation) -> Any:
+    return b.call("t", b.call(torch.nonzero, op.inputs[0]))
 
 
 def _coordinates(b: Builder, indices: Any) -> list[Any]:
@@ -283,11 +293,12 @@ def _sources(b: Builder, size: Size, left: Size, right: Size, mode: str) -> Any:
     positions = b.call(torch.sub, b.arange(b.add(size, left, right)), b.add(left, first))
     if mode == "edge":
         positions = b.call(torch.clamp, positions, 0, last)
-    elif mode == "wrap":
-        positions = b.call(torch.remainder, positions, kept)
+    elif mode == "wrap":  # the ONNX exporter needs a free divisor to be a tensor
+        positions = b.call(torch.remainder, positions, make_sizes(kept, torch.int64))
     else:
         period = b.add(b.at_least_zero(b.subtract(b.multiply(2, last), 1)), 1)
-        shifted = b.call(torch.remainder, b.call(torch.add, positions, last), period)
+        divisor = make_sizes(period, torch.int64)
+        shifted = b.call(torch.remainder, b.call(torch.add, positions, last), divisor)
         positions = b.call(torch.abs, b.call(torch.sub, shifted, last))
     return b.call(torch.add, positions, first)
 

@@ -85,16 +85,26 @@ def _remaining_size(shape: Sequence[Size], others: Sequence[Size]) -> int:
     """The size that -1 stands for, if the free sizes on both sides cancel; else -1."""
     free, fixed = [], []
     for sizes in (shape, others):
-        free.append(Counter(size for size in sizes if not isinstance(size, int)))
-        fixed.append(math.prod(size for size in sizes if isinstance(size, int)))
+        factors = [factor for size in sizes for factor in _factors(size)]
+        free.append(Counter(size for size in factors if not isinstance(size, int)))
+        fixed.append(math.prod(size for size in factors if isinstance(size, int)))
     divides = free[0] == free[1] and fixed[1] > 0 and fixed[0] % fixed[1] == 0
     return fixed[0] // fixed[1] if divides else -1
 
 
+def _factors(size: Any) -> list[Size]:
+    if isinstance(size, int) or size.target is not operator.mul:
+        return [size]
+    return [factor for operand in size.args for factor in _factors(operand)]
+
+
 @handles("Flatten")
 def flatten(b: Builder, op: Operation) -> Any:
-    shape, axis = known_shape(op.inputs[0]), op.attribute("axis", 1)
-    return b.reshape(op.inputs[0], [b.multiply(*shape[:axis]), b.multiply(*shape[axis:])])
+    x, axis = op.inputs[0], op.attribute("axis", 1)
+    if shape_of(x) is None and axis >= 0:
+        return b.reshape(x, [b.multiply(*(b.axis_size(x, i) for i in range(axis))), -1])
+    shape = known_shape(x)
+    return b.reshape(x, [b.multiply(*shape[:axis]), b.multiply(*shape[axis:])])
 
 
 @handles("Squeeze")
@@ -172,7 +182,8 @@ def with_size(shape: Sequence[Any], axis: int, size: Size | None) -> list[Any]:
 @handles("Expand")
 def expand(b: Builder, op: Operation) -> Any:
     x, target = op.inputs[0], b.ints(op.inputs[1])
-    current = known_shape(x)
+    if (current := shape_of(x)) is None:
+        return b.call(torch.where, b.call("expand", b.scalar(True, torch.bool), target), x, x)
     rank = max(len(current), len(target))
     padded = ([*[1] * (rank - len(sizes)), *sizes] for sizes in (current, target))
     shape = [_broadcast(b, *pair) for pair in zip(*padded, strict=True)]
@@ -244,23 +255,3 @@ def eye_like(b: Builder, op: Operation) -> Any:
 def triangle(b: Builder, op: Operation) -> Any:
     diagonal = 0 if op.input(1) is None else b.one_int(op.inputs[1])
     return b.call(torch.triu if op.attribute("upper", 1) else torch.tril, op.inputs[0], diagonal)
-
-
-@handles("SplitToSequence", onnx2fx_is_wrong=True)
-def split_to_sequence(b: Builder, op: Operation) -> Any:
-    x, sizes, axis = op.inputs[0], op.input(1), op.attribute("axis", 0)
-    if sizes is None and not op.attribute("keepdims", 1):
-        return b.emit(_runtime.as_sequence, b.emit(torch.unbind, x, axis))
-    if sizes is not None:
-        sizes = b.ints(sizes) if known_shape(sizes) else b.one_int(sizes)
-    return b.emit(_runtime.as_sequence, b.emit(torch.split, x, 1 if sizes is None else sizes, axis))
-
-
-@handles("SequenceAt")
-def sequence_at(b: Builder, op: Operation) -> Any:
-    return b.emit(operator.getitem, op.inputs[0], b.one_int(op.inputs[1]))
-
-
-@handles("SequenceConstruct")
-def sequence_construct(b: Builder, op: Operation) -> Any:
-    return b.emit(_runtime.as_sequence, op.inputs)

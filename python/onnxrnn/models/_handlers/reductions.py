@@ -30,8 +30,10 @@ def reduce(b: Builder, op: Operation) -> Any:
     x = op.inputs[0]
     before, reduction, after = _REDUCTIONS[op.type]
     axes, keep = op.fixed_ints("axes", 1), bool(op.attribute("keepdims", 1))
-    if not axes:
-        axes = [] if op.attribute("noop_with_empty_axes") else list(range(len(known_shape(x))))
+    if not axes and not op.attribute("noop_with_empty_axes"):
+        if shape_of(x) is None and not keep:
+            x = b.reshape(x, [-1])
+        axes = list(range(len(known_shape(x))))
     shape = shape_of(x)
     if axes and shape and (before, after) == (None, None) and all(shape[i] == 1 for i in axes):
         dropped = () if keep else positive_axes(axes, len(shape))
@@ -47,7 +49,7 @@ def reduce(b: Builder, op: Operation) -> Any:
     if widens:
         result = b.call("double", result)
     if reduction is torch.prod:  # takes one axis at a time
-        for axis in sorted(positive_axes(axes, len(known_shape(x))), reverse=True):
+        for axis in sorted(positive_axes(axes or [], len(known_shape(x))), reverse=True):
             result = b.call(reduction, result, axis, keep)
     elif axes and op.type == "ReduceL2" and not is_integral:  # has a gradient at zero
         return b.call(torch.linalg.vector_norm, x, 2, axes, keep)
