@@ -3,6 +3,8 @@
 TorchScript compiles these as they stand, which is why no argument is keyword-only.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -10,8 +12,11 @@ from torch import Tensor
 def _join_activations(activations: list[str] | None) -> str:
     if activations is None:
         return ""
-    if isinstance(activations, str):
-        raise TypeError(f"activations must be a list of names, got the string '{activations}'")
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        # A set has no order, and the loop below would use up an iterator.
+        if isinstance(activations, str) or not isinstance(activations, Sequence):
+            kind = type(activations).__name__
+            raise TypeError(f"activations must be a list of names, got the {kind} {activations}")
     for name in activations:
         if not isinstance(name, str):
             raise TypeError(f"activations must be a list of names, got the item {name}")

@@ -164,6 +164,8 @@ def test_arguments_are_checked_even_when_there_is_nothing_to_compute(kind):
     ("activations", "error"),
     [
         ("Tanh", TypeError),
+        (iter(["Relu"]), TypeError),
+        ({"Relu", "Tanh"}, TypeError),
         ([b"Tanh"], TypeError),
         ([torch.tanh], TypeError),
         (["Sigmoid,Tanh"], ValueError),

@@ -3,6 +3,8 @@
 A trace warns of every comparison of sizes, so there only the operators' own checks of sizes run.
 """
 
+import numbers
+
 import torch
 from torch import Tensor
 
@@ -66,6 +68,9 @@ def _autocasts(tensor: Tensor) -> bool:
 
 
 def clip_or_none(name: str, clip: float) -> float | None:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if not isinstance(clip, (numbers.Real, torch.SymFloat)):
+            raise TypeError(f"{name} must be a number, or 0 for none, got {type(clip).__name__}")
     if not clip >= 0:
         raise ValueError(f"{name} must be positive, or 0 for none, got {clip}")
     return float(clip) if 0 < clip < float("inf") else None

@@ -87,6 +87,7 @@ def test_a_length_out_of_range(name, length):
     ("name", "option", "value", "error"),
     [
         ("lstm-plain", "cell_clip", -1.0, ValueError),
+        ("lstm-plain", "cell_clip", None, TypeError),
         ("lstm-plain", "proj_clip", -1.0, ValueError),
         ("lstm-projection-only", "proj_clip", float("nan"), ValueError),
         ("lstm_block-plain", "cell_clip", -2, ValueError),
