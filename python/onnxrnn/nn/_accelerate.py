@@ -1,5 +1,6 @@
 """Swaps the layers into an existing model."""
 
+import dis
 import inspect
 import types
 import warnings
@@ -98,7 +99,7 @@ def _obstacle_around(layer: torch.nn.Module, model: torch.nn.Module) -> str | No
             continue
         for code in _code_behind(type(owner), "forward", set()):
             names = set(code.co_names)
-            if names & lost and names & {"isinstance", "type", "__class__"}:
+            if names & lost and _tests_a_class(code):
                 return (
                     f"{code.co_qualname} seems to test for the class {min(names & lost)}, which "
                     "the layer would no longer be; test its `mode` instead"
@@ -106,11 +107,18 @@ def _obstacle_around(layer: torch.nn.Module, model: torch.nn.Module) -> str | No
     return None
 
 
+def _tests_a_class(code: types.CodeType) -> bool:
+    return bool({"isinstance", "type", "__class__"} & set(code.co_names)) or any(
+        instruction.opname == "MATCH_CLASS" for instruction in dis.get_instructions(code)
+    )
+
+
 def _code_behind(cls: type, method: str, seen: set[str]) -> Iterator[types.CodeType]:
     """The code of a method, of what is nested in it, and of the other methods that it names."""
     seen.add(method)
     members = [vars(base).get(method) for base in cls.__mro__ if base is not torch.nn.Module]
     functions = [member.fget if isinstance(member, property) else member for member in members]
+    functions = [each.__func__ if isinstance(each, classmethod) else each for each in functions]
     unwrapped = [inspect.unwrap(function) for function in functions if callable(function)]
     pending = [function.__code__ for function in unwrapped if inspect.isfunction(function)]
     while pending:

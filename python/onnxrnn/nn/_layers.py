@@ -1,4 +1,7 @@
-"""The three layers: their constructors, their calls and their operators."""
+"""The three layers: their constructors, their calls and their operators.
+
+GRU and RNN cannot share a `forward`: TorchScript finds overloads by the name of their class.
+"""
 
 from typing import Any, overload
 

@@ -1,4 +1,4 @@
-"""Moves between a PackedSequence's rows and a padded batch in the caller's order."""
+"""Moves between a PackedSequence's rows and a padded batch, longest sequence first."""
 
 import torch
 from torch import Tensor
@@ -10,20 +10,17 @@ def unpack(packed: PackedSequence) -> tuple[Tensor, Tensor, Tensor]:
 
     The padding is uninitialised: the operators never read it.
     """
-    data, batch_sizes, sorted_indices, unsorted_indices = packed
+    data, batch_sizes = packed.data, packed.batch_sizes
     if not torch.jit.is_tracing():  # it warns of every value that is read
         _check(data, batch_sizes)
     # A tensor as the bound keeps the batch size out of a trace's constants.
-    active = torch.arange(batch_sizes[0]) < batch_sizes.unsqueeze(1)  # type: ignore[call-overload]
+    columns = torch.arange(batch_sizes[0], device="cpu")  # type: ignore[call-overload]
+    active = columns < batch_sizes.unsqueeze(1)
     steps, batch = active.shape
-    lengths = active.sum(0)
     time, column = torch.where(active.to(data.device))
-    if sorted_indices is not None and unsorted_indices is not None:
-        column = sorted_indices.index_select(0, column)
-        lengths = lengths.index_select(0, unsorted_indices.cpu())
     rows = column.add(time, alpha=batch)
     padded = data.new_empty([steps * batch, data.size(1)]).index_copy_(0, rows, data)
-    return padded.view(steps, batch, data.size(1)), lengths, rows
+    return padded.view(steps, batch, data.size(1)), active.sum(0), rows
 
 
 def _check(data: Tensor, batch_sizes: Tensor) -> None:
@@ -36,6 +33,11 @@ def _check(data: Tensor, batch_sizes: Tensor) -> None:
         raise ValueError(
             f"input.data must have sum(input.batch_sizes) = {sum(sizes)} rows, got {data.size(0)}"
         )
+
+
+def reordered(state: Tensor, indices: Tensor | None) -> Tensor:
+    """A state with its sequences in the order of a PackedSequence's sorted or unsorted indices."""
+    return state if indices is None else state.index_select(1, indices)
 
 
 def packed_rows(padded: Tensor, rows: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from onnxrnn.nn._packing import packed_rows, unpack
+from onnxrnn.nn._packing import packed_rows, reordered, unpack
 
 # One direction's weight_ih, weight_hh, bias_ih, bias_hh and weight_hr.
 Weights = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -99,11 +99,12 @@ class Stack(torch.nn.RNNBase):
             raise ValueError("lengths must be None for a PackedSequence, which holds its own")
         padded, own_lengths, rows = unpack(input)
         self._check(padded, h, c, 1)
-        y, h_n, c_n = self._run_layers(padded, own_lengths, h, c, False, rows)
-        output = PackedSequence(
-            packed_rows(y, rows), input.batch_sizes, input.sorted_indices, input.unsorted_indices
-        )
-        return output, h_n, c_n
+        _, batch_sizes, inward, outward = input
+        h_0 = None if h is None else reordered(h, inward)
+        c_0 = None if c is None else reordered(c, inward)
+        y, h_n, c_n = self._run_layers(padded, own_lengths, h_0, c_0, False, rows)
+        output = PackedSequence(packed_rows(y, rows), batch_sizes, inward, outward)
+        return output, reordered(h_n, outward), None if c_n is None else reordered(c_n, outward)
 
     def _check(self, x: Tensor, h: Tensor | None, c: Tensor | None, batch_axis: int) -> None:
         if torch.jit.is_tracing():  # it warns of every comparison of sizes

@@ -169,17 +169,30 @@ class AsksForTheClass(Model):
         return final[0][-1] if isinstance(layer, torch.nn.LSTM) else final[-1]
 
 
+class MatchesTheClass(Model):
+    forward = AsksForTheClass.forward
+
+    @classmethod
+    def last_h(cls, layer, x):
+        match layer:
+            case torch.nn.LSTM():
+                return layer(x)[1][0][-1]
+        return layer(x)[1][-1]
+
+
 class AsksOnlyToInitialise(Model):
     def initialise(self, layer):
         if isinstance(layer, torch.nn.LSTM):
             layer.reset_parameters()
 
 
-def test_a_forward_that_tests_for_the_class_keeps_its_layer():
-    model = AsksForTheClass(torch.nn.LSTM(5, 5), torch.nn.GRU(5, 5))
+@pytest.mark.parametrize("asker", [AsksForTheClass, MatchesTheClass])
+def test_a_forward_that_tests_for_the_class_keeps_its_layer(asker):
+    model = asker(torch.nn.LSTM(5, 5), torch.nn.GRU(5, 5))
     other = AsksOnlyToInitialise(torch.nn.LSTM(5, 5))
     expected = model(X)
-    with pytest.warns(UserWarning, match="AsksForTheClass.last_h seems to test for the class LSTM"):
+    reason = f"{asker.__name__}.last_h seems to test for the class LSTM"
+    with pytest.warns(UserWarning, match=reason):
         onnxrnn.accelerate(torch.nn.ModuleList([model, other]))
     assert_same(model(X), expected)
     kinds = [type(layer) for layer in (*model.layers, *other.layers)]

@@ -165,6 +165,24 @@ def test_a_packed_output_keeps_the_inputs_order(kind):
 
 
 @each_kind
+@pytest.mark.parametrize("indices", [([2, 0, 1], None), (None, [2, 0, 1]), ([2, 0, 1], [2, 0, 1])])
+def test_a_packed_sequence_whose_indices_are_not_inverses(kind, indices):
+    ours, theirs = make_pair(kind)
+    x, hx = make_inputs(ours)
+    orders = [order and torch.tensor(order) for order in indices]
+    packed = PackedSequence(*pack(ours, x, [4, 3, 1])[:2], *orders)
+    assert_agree(ours, theirs, lambda layer: layer(packed, hx))
+
+
+def test_a_packed_sequence_under_another_default_device():
+    ours, theirs = make_pair("gru")
+    packed = pack(ours, make_inputs(ours)[0], [1, 4, 3])
+    with torch.device("meta"):
+        results = ours(packed)
+    assert_same(results, theirs(packed), torch.float64)
+
+
+@each_kind
 def test_the_call_that_a_gpu_hands_to_torch(kind, monkeypatch):
     monkeypatch.setattr("onnxrnn.nn._layers.belongs_to_cudnn", lambda _: True)
     ours, theirs = make_pair(kind, **DEEP)
