@@ -18,8 +18,7 @@ CELLS = {
 each_cell = pytest.mark.parametrize(("kind", "flags"), CELLS.values(), ids=CELLS)
 
 # T, N, I, H. Few rows of T x N run on unpacked weights and many on packed tiles. Products are
-# blocked at a depth of 256 and at about 200 batch rows, and inputs are projected 100 to 200 rows
-# at a time.
+# blocked at a depth of 320 and at 192 batch rows, and inputs are projected 192 rows at a time.
 BOUNDARY_SIZES = [
     (1, 1, 128, 128),
     (1, 1, 257, 259),
@@ -83,6 +82,15 @@ def test_any_thread_count(kind, flags, direction, sizes, set_threads):
     for threads in (1, 2, 3):
         set_threads(threads)
         assert_matches(call.run(), expected)
+
+
+@each_cell
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_one_sequence_that_reads_r_once_for_two_steps(kind, flags, dtype):
+    # Each H ends in a part of a vector and of a block. The sweep may end on either parity.
+    for H, length in [(145, 9), (163, 10), (221, 11)]:
+        call = make_call(kind, 11, 1, 5, H, direction="bidirectional", **flags)
+        call.with_inputs(sequence_lens=[length]).check(dtype)
 
 
 @each_cell

@@ -1,6 +1,4 @@
-"""Dtypes, strides, empty dimensions, and the operators' purity."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""Dtypes, strides and empty dimensions."""
 
 import numpy as np
 import pytest
@@ -58,18 +56,6 @@ def test_any_strides(kind, sizes, dtype, view):
 
 
 @each_kind
-@each_size
-@pytest.mark.parametrize("axis", [0, -2, -1])
-def test_broadcast_views(kind, sizes, axis):
-    call = make_call(kind, *sizes, direction="bidirectional")
-    views = {
-        name: tensor.narrow(axis if tensor.ndim > 1 else 0, 0, 1).expand(tensor.shape)
-        for name, tensor in call.tensors(torch.float64).items()
-    }
-    assert_matches(call.apply(views), call.with_inputs(**views).expected())
-
-
-@each_kind
 @each_dtype
 def test_every_dtype_with_every_attribute(kind, dtype):
     make_busy_call(kind, 20, 5, 33, 35).check(dtype)
@@ -88,6 +74,15 @@ def test_half_types_accumulate_in_float32(dtype):
     ones = torch.ones(1, 1, 40960, dtype=dtype)
     _, h = onnxrnn.rnn(ones, ones, ones[..., :1], activations=["Affine"])
     assert h.item() == 40960
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_decaying_state_skips_the_denormals(dtype):
+    # Arithmetic on denormals is many times slower. This state halves at every step.
+    tiny, one = torch.finfo(dtype).tiny, torch.ones(1, 1, 1, dtype=dtype)
+    x = torch.zeros(4, 1, 1, dtype=dtype)
+    y, _ = onnxrnn.rnn(x, one, one / 2, initial_h=one * 4 * tiny, activations=["Affine"])
+    assert y.flatten().tolist() == [2 * tiny, tiny, 0, 0]
 
 
 @each_kind
@@ -112,42 +107,10 @@ def test_no_steps_give_zero_states_and_not_the_initial_ones(kind):
 
 @each_kind
 @each_size
-def test_inputs_are_untouched_and_outputs_are_fresh(kind, sizes):
-    call = make_busy_call(kind, *sizes)
-    tensors = call.tensors()
-    outputs = call.apply(tensors)
-    torch.testing.assert_close(tensors, call.tensors(), rtol=0, atol=0)
-    everything = [*tensors.values(), *outputs]
-    assert len({tensor.untyped_storage().data_ptr() for tensor in everything}) == len(everything)
-    assert all(output.is_contiguous() for output in outputs)
-
-
-@each_kind
-@each_size
-def test_weights_changed_behind_torchs_back_are_seen(kind, sizes):
-    call, other = make_call(kind, *sizes), make_call(kind, *sizes, seed=1)
-    tensors = call.tensors()
-    first = call.apply(tensors)
-    for name, tensor in tensors.items():
-        tensor.numpy()[...] = other.inputs[name]
-    assert_matches(call.apply(tensors), other.expected())
-    assert_matches(first, call.expected())
-
-
-@each_kind
-@each_size
 def test_a_call_full_of_nan_leaves_nothing_behind(kind, sizes):
     spoilt = make_call(kind, 12, 9, 40, 40, optional=[])
     spoilt.apply({name: tensor.fill_(np.nan) for name, tensor in spoilt.tensors().items()})
     make_call(kind, *sizes).check()
-
-
-def test_calls_from_several_python_threads():
-    calls = [make_call(kind, 20, N, 40, 50 + N) for kind in KINDS for N in (1, 4, 9)]
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda call: call.run(), calls * 5))
-    for outputs, expected in zip(results, [call.expected() for call in calls] * 5, strict=True):
-        assert_matches(outputs, expected)
 
 
 @each_kind

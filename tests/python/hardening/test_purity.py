@@ -27,6 +27,7 @@ def test_inputs_are_untouched_and_outputs_are_fresh(name, sizes):
     outputs = case.apply(tensors)
     assert_identical(tensors, case.tensors())
     assert_separate([*tensors.values(), *outputs, *case.apply(tensors)])
+    assert all(output.is_contiguous() for output in outputs)
 
 
 @each_trainable

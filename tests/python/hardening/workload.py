@@ -8,6 +8,7 @@ from training.gradients import gradients
 # T, N, I, H that threads share by hidden units, by rows, and by both.
 SHARED_SIZES = {
     "units": (5, 1, 67, 301),
+    "units-of-a-sweep": (10, 1, 7, 333),
     "units-of-a-batch": (4, 13, 45, 167),
     "rows": (23, 211, 19, 21),
     "rows-and-units": (12, 53, 70, 134),
