@@ -167,6 +167,7 @@ def test_a_compiled_layer_follows_a_replaced_parameter():
     assert_agree(compiled, theirs, lambda layer: layer(x))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="cannot compile pad_packed_sequence")
 def test_compile_of_a_model_that_packs():
     ours, theirs = map(BothCalls, make_pair("lstm"))
     torch.compiler.reset()
