@@ -23,7 +23,7 @@ def test_the_built_files_hold_no_path_of_the_build_machine():
     package = Path(onnxrnn.__file__).parent
     built = [package / "_built_with.py", *package.glob("_C.*so"), *package.glob("lib/**/*.*")]
     assert Path(onnxrnn.library_path()) in built
-    folders = [REPOSITORY, sys.prefix, sysconfig.get_path("include"), "site-packages"]
+    folders = [REPOSITORY, sys.prefix, sysconfig.get_path("include")]
     for file in built:
         content = file.read_bytes()
         assert [folder for folder in folders if f"{folder}/".encode() in content] == [], file

@@ -1,0 +1,72 @@
+"""Records what this version promises. From tests/python: python -m compatibility.record
+
+It adds new names and arguments to snapshots/, and makes the files that saved/<version> lacks. Make
+those with the oldest supported torch: a newer one reads its files, but not the other way round.
+"""
+
+import io
+import sys
+import zipfile
+
+import torch
+
+import onnxrnn
+from compatibility import promises, saved_modules
+
+
+def record_snapshots():
+    promises.SNAPSHOTS.mkdir(exist_ok=True)
+    for kind, (current, keeps) in promises.KINDS.items():
+        path, lines = promises.SNAPSHOTS / f"{kind}.txt", sorted(current())
+        if path.exists() and (broken := promises.breaks(promises.recorded(kind), lines, keeps)):
+            sys.exit("\n".join([f"These {kind} are broken, and were not recorded:", *broken]))
+        path.write_text("".join(f"{line}\n" for line in lines))
+
+
+def write_torchscript(module, example, path):
+    """Without the debug records, which hold the sources' paths."""
+    whole = io.BytesIO()
+    torch.jit.save(torch.jit.script(module), whole)
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as target:
+        for entry in source.infolist():
+            if not entry.filename.endswith(".debug_pkl"):
+                target.writestr(entry, source.read(entry))
+
+
+def write_program(module, example, path):
+    """Without the stack traces, which hold the sources' paths."""
+    T, N = torch.export.Dim("T"), torch.export.Dim("N")
+    program = torch.export.export(module, example, dynamic_shapes=({0: T, 1: N}, {0: N}))
+    for part in program.graph_module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            for node in part.graph.nodes:
+                node.meta.pop("stack_trace", None)
+    torch.export.save(program, path)
+
+
+def record_files(case, folder):
+    torch.manual_seed(0)
+    module = saved_modules.CASES[case]().eval()
+    example = saved_modules.make_inputs(5, 3)
+    x, lengths = saved_modules.make_inputs(7, 2)
+    with torch.no_grad():
+        # Other sizes than the example's, and either sign, for both sides of a branch on the sum.
+        calls = [(inputs, list(module(*inputs))) for inputs in ((x, lengths), (-x, lengths))]
+
+    folder.mkdir(parents=True)
+    torch.save(calls, folder / "calls.pth")
+    torch.save(module.state_dict(), folder / "state_dict.pth")
+    write_torchscript(module, example, folder / "script.pt")
+    write_program(module, example, folder / "program.pt2")
+    if case == "converted":
+        torch.save(module, folder / "pickled_module.pth")
+    elif children := dict(module.named_children()):
+        torch.save(children, folder / "pickled_children.pth")
+
+
+if __name__ == "__main__":
+    record_snapshots()
+    for name in saved_modules.CASES:
+        destination = saved_modules.SAVED / onnxrnn.__version__ / name
+        if not destination.exists():
+            record_files(name, destination)

@@ -1,0 +1,141 @@
+"""The modules that are kept as files in saved/. Each takes x [T, N, I] and lengths [N].
+
+Old state dicts are loaded into what these functions build today, so add a case; change none.
+"""
+
+from pathlib import Path
+
+import onnx.parser
+import torch
+from onnx import numpy_helper
+
+import onnxrnn
+
+SAVED = Path(__file__).parent / "saved"
+I, H, Q = 3, 4, 2
+
+
+def make_inputs(steps, batch):
+    return torch.randn(steps, batch, I), torch.randint(1, steps + 1, (batch,))
+
+
+class Operators(torch.nn.Module):
+    """Calls the public operators, but for those of the layers, with and without their defaults."""
+
+    def __init__(self):
+        super().__init__()
+        shapes = {
+            "W": (2, 4 * H, I),
+            "R": (2, 4 * H, H),
+            "B": (2, 8 * H),
+            "P": (2, 3 * H),
+            "h": (2, 1, H),
+            "c": (2, 1, H),
+            "projection": (Q, H),
+            "sru_W": (1, 3 * I, I),
+            "sru_bi_W": (2, 3 * I, 2 * I),
+            "sru_B": (2, 2 * I),
+        }
+        for name, shape in shapes.items():
+            setattr(self, name, torch.nn.Parameter(0.6 * torch.randn(shape)))
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> list[torch.Tensor]:
+        H, Q = self.R.size(2), self.projection.size(0)  # TorchScript reads no globals
+        W, R, B, P = self.W, self.R, self.B, self.P
+        h, c = self.h.repeat(1, x.size(1), 1), self.c.repeat(1, x.size(1), 1)
+        gru_W, gru_R, rnn_W, rnn_R = W[:, : 3 * H], R[:, : 3 * H], W[:, :H], R[:, :H]
+        wide_x = torch.cat([x, x.cos()], 2)
+        stack = [x.transpose(0, 1), h[:1], c[:1], W[0], R[0], B[0, : 4 * H], B[1, : 4 * H]]
+        # fmt: off
+        results = list(torch.ops.onnxrnn.lstm(x, W[:1], R[:1]))
+        results += list(torch.ops.onnxrnn.lstm(
+            x, W, R, B, lengths, h, c, P, hidden_size=4, direction="bidirectional",
+            activations="HardSigmoid,Tanh,Softsign,Sigmoid,ScaledTanh,Elu",
+            activation_alpha=[0.25, 1.5, 0.75], activation_beta=[0.4, 0.5], clip=1.5,
+            input_forget=True))
+        results += list(torch.ops.onnxrnn.gru(x, gru_W[:1], gru_R[:1]))
+        results += list(torch.ops.onnxrnn.gru(
+            x.transpose(0, 1), gru_W[:1], gru_R[:1], B[:1, : 6 * H], lengths, h[:1].transpose(0, 1),
+            direction="reverse", layout=1, linear_before_reset=True))
+        results += list(torch.ops.onnxrnn.rnn(x, rnn_W[:1], rnn_R[:1]))
+        results += list(torch.ops.onnxrnn.rnn(
+            x, rnn_W, rnn_R, B[:, : 2 * H], lengths, h, direction="bidirectional",
+            activations="LeakyRelu,Softplus", clip=2.0, return_sequences=False))
+        results += list(torch.ops.onnxrnn.extended_lstm(x, W[0], R[0]))
+        results += list(torch.ops.onnxrnn.extended_lstm(
+            x, W[0], R[0, :, :Q], B[0, : 4 * H], lengths, h[0, :, :Q], c[0], P[0], self.projection,
+            gate_order="ifco", forget_bias=1.0, cell_clip=0.8, projection_clip=0.3,
+            return_gates=True))
+        results += list(torch.ops.onnxrnn.sru(x, self.sru_W))
+        results += list(torch.ops.onnxrnn.sru(
+            wide_x, self.sru_bi_W, self.sru_B, wide_x[0], wide_x[0].sin(), bidirectional=True))
+        results += list(torch.ops.onnxrnn.inference_lstm(stack, 1, True, True, False))
+        # fmt: on
+        return results
+
+
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = onnxrnn.nn.LSTM(I, H, num_layers=2, bidirectional=True, proj_size=Q)
+        self.gru = onnxrnn.nn.GRU(I, H, batch_first=True)
+        self.rnn = onnxrnn.nn.RNN(I, H, nonlinearity="relu", bias=False, bidirectional=True)
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> list[torch.Tensor]:
+        y, (h, c) = self.lstm(x, None, lengths)
+        gru_y, gru_h = self.gru(x.transpose(0, 1), None, lengths)
+        rnn_y, rnn_h = self.rnn(x)
+        return [y, h, c, gru_y, gru_h, rnn_y, rnn_h]
+
+
+_MODEL = """
+<ir_version: 10, opset_import: ["" : 18]>
+tagger (float[T, N, 3] x, int64[N] lengths) => (float[T, N, 4] scores, float[1, N, 4] last) {
+    short_lengths = Cast<to = 6>(lengths)
+    y = LSTM<hidden_size = 4, direction = "bidirectional">(x, lstm_W, lstm_R, lstm_B, short_lengths)
+    by_row = Transpose<perm = [0, 2, 1, 3]>(y)
+    sizes = Shape<end = 2>(x)
+    width = Constant<value_ints = [8]>()
+    merged_shape = Concat<axis = 0>(sizes, width)
+    merged = Reshape(by_row, merged_shape)
+    z, last = GRU<hidden_size = 4, linear_before_reset = 1>(merged, gru_W, gru_R)
+    direction = Constant<value_ints = [1]>()
+    features = Squeeze(z, direction)
+    total = ReduceSum<keepdims = 0>(x)
+    zero = Constant<value_float = 0.0>()
+    positive = Greater(total, zero)
+    chosen = If(positive) <
+        then_branch = yes () => (float[T, N, 4] a) { a = Softplus(features) },
+        else_branch = no () => (float[T, N, 4] b) { b = Erf(features) }>
+    count = Constant<value_int = 2>()
+    scores = Loop(count, "", chosen) <
+        body = step (int64 i, bool go, float[T, N, 4] before) => (bool on, float[T, N, 4] after) {
+            on = Identity(go)
+            after = MatMul(before, mix)
+        }>
+}
+"""
+
+
+def onnx_model():
+    """Recurrent nodes, size arithmetic, a branch on data and a loop, with random weights."""
+    model = onnx.parser.parse_model(_MODEL)
+    shapes = {
+        "lstm_W": (2, 4 * H, I),
+        "lstm_R": (2, 4 * H, H),
+        "lstm_B": (2, 8 * H),
+        "gru_W": (1, 3 * H, 2 * H),
+        "gru_R": (1, 3 * H, H),
+        "mix": (H, H),
+    }
+    for name, shape in shapes.items():
+        weights = 0.6 * torch.randn(shape)
+        model.graph.initializer.append(numpy_helper.from_array(weights.numpy(), name))
+    return model
+
+
+def converted():
+    return onnxrnn.convert(onnx_model(), trainable=True)
+
+
+CASES = {"operators": Operators, "layers": Layers, "converted": converted}
