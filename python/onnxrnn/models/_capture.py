@@ -66,16 +66,16 @@ def _while_loop(
     axes: list[int],
 ) -> list[Tensor]:
     """torch.while_loop only carries values, so the slices go into tensors with room for all."""
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols  # slow to import
+
     count, stops_early = len(carried), _may_stop_early(loop, proceed)
     if axes and not is_exporting_dynamic(steps) and steps > _MOST_RESERVED_STEPS:
         raise ValueError("the loop collects results, and has no limit on its steps")
     examples = loop.body([step, *carried, *operands])[1 + count :] if axes else []
-    lengths = [example.size(axis) for example, axis in zip(examples, axes, strict=True)]
-    rooms = []
-    for example, axis in zip(examples, axes, strict=True):
-        shape = list(example.shape)
-        shape[axis] *= steps
-        rooms.append(example.new_zeros(shape))
+    if any(has_free_unbacked_symbols(example) for example in examples):
+        raise ValueError("the shape of a collected result depends on data, so it may vary by step")
+    # Flat, as the strides of a tensor whose length is read from data could not be compared.
+    rooms = [example.new_zeros([steps * example.numel()]) for example in examples]
     limit = step.new_full([], steps)
     if not isinstance(proceed, Tensor):
         proceed = step.new_full([], proceed, dtype=torch.bool)
@@ -86,18 +86,20 @@ def _while_loop(
 
     def advance(step: Tensor, _: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
         proceed, *results = loop.body([step, *values[:count], *inputs])
-        for i, axis in enumerate(axes, count):
-            length = results[i].size(axis)
-            places = step * length + torch.arange(length, device=step.device)
-            results[i] = values[i].index_copy(axis, places, results[i])
+        for i in range(count, len(results)):
+            size = results[i].numel()
+            places = step * size + torch.arange(size, device=step.device)
+            results[i] = values[i].index_copy(0, places, results[i].reshape(-1))
         return _copies([step + 1, proceed.reshape([]), *results])
 
     start = _copies([step, proceed.reshape([]), *carried, *rooms])
     taken, _, *results = torch.while_loop(goes_on, advance, start)
-    if axes and stops_early:
-        steps = taken.item()
-        for i, (axis, length) in enumerate(zip(axes, lengths, strict=True), count):
-            results[i] = results[i].narrow(axis, 0, steps * length)
+    for i, (example, axis) in enumerate(zip(examples, axes, strict=True), count):
+        stacked = results[i].reshape(steps, *example.shape)
+        if stops_early:
+            stacked = stacked.narrow(0, 0, taken.item())
+        axis %= example.dim()
+        results[i] = stacked.movedim(0, axis).flatten(axis, axis + 1)
     return results
 
 

@@ -17,7 +17,7 @@ from ._values import EXTERNAL, Value, dtype_of
 _TENSORS = typing.List[Tensor]  # noqa: UP006  the form that FX writes as TorchScript reads it
 _VIEWS = frozenset(
     {"expand", "expand_as", "flatten", "narrow", "permute", "reshape", "select", "squeeze", "t"}
-    | {"to", "unsqueeze", operator.getitem, torch.movedim, torch.split}
+    | {"to", "unsqueeze", operator.getitem, torch.movedim, torch.split, _runtime.unsqueeze}
 )
 
 

@@ -98,6 +98,13 @@ def broadcast(a: int, b: int) -> int:
     return maximum(a, b) * (1 - maximum(0, 1 - a * b))
 
 
+def unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
+    rank = x.dim() + len(axes)
+    for axis in sorted([axis + rank if axis < 0 else axis for axis in axes]):
+        x = x.unsqueeze(axis)
+    return x
+
+
 def linear_on_free_axes(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """torch.export rules out a batch of 1 if it must merge it with a computed axis before it."""
     if not torch.jit.is_scripting():

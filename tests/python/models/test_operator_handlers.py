@@ -172,6 +172,7 @@ CASES = {
         " y = ConcatFromSequence<axis = -3, new_axis = 1>(s)",
     ),
     "nonzero": (18, "r = Relu(x) y = NonZero(r)"),
+    "unsqueeze at unknown rank": (11, "s = Squeeze(x) y = Unsqueeze<axes = [-4, 3]>(s)"),
     "unknown rank": (
         18,
         "s = Squeeze(x) f = Flatten(s) total = ReduceMax<keepdims = 0>(s)"
@@ -320,6 +321,16 @@ def test_fixed_sizes_and_folding(case):
 def test_calls_that_the_onnx_exporter_lacks(case):
     model, samples = model_for(case), ([floats(2, 4, 11)], [floats(3, 4, 14)])
     assert_agrees(model, back_in_onnx(onnxrnn.convert(model), *samples), *samples)
+
+
+def test_axes_read_from_data():
+    model = parse(
+        "(int32[N, T] x, int64 axis, int64[2] axes) => (y)"
+        "{ s = CumSum<exclusive = 1>(x, axis) y = Unsqueeze(s, axes) }"
+    )
+    x = np.arange(6, dtype=np.int32).reshape(2, 3)
+    samples = [x, np.array(0), np.array([-3, 3])], [x, np.array(-1), np.array([2, 0])]
+    assert_all_forms_agree(model, *samples, export=False)
 
 
 def test_shape_read_from_data():

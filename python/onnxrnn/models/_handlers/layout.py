@@ -124,15 +124,13 @@ def squeeze(b: Builder, op: Operation) -> Any:
     return b.reshape(x, kept, *(("squeeze", axes[0]) if is_safe else ()))
 
 
-@handles("Unsqueeze")
+@handles("Unsqueeze", onnx2fx_is_wrong=True)
 def unsqueeze(b: Builder, op: Operation) -> Any:
-    x, axes = op.inputs[0], op.fixed_ints("axes", 1) or []
-    if (shape := shape_of(x)) is None:
-        if min(axes) < 0 <= max(axes):
-            known_shape(x)
-        for axis in sorted(axes, key=abs):
-            x = b.call("unsqueeze", x, axis)
-        return x
+    x = op.inputs[0]
+    axes: Any = op.attribute("axes", []) if op.input(1) is None else b.ints(op.inputs[1])
+    if (shape := shape_of(x)) is None or not is_static(*axes):
+        rank = None if shape is None else [None] * (len(shape) + len(axes))
+        return b.typed(b.emit(_runtime.unsqueeze, x, axes), dtype_of(x), rank)
     sizes = list(shape)
     for axis in sorted(positive_axes(axes, len(shape) + len(axes))):
         sizes.insert(axis, 1)

@@ -6,7 +6,7 @@ import torch
 
 from .._builder import Builder
 from .._operation import Operation
-from .._values import dtype_of, known_constant, known_shape, shape_of
+from .._values import dtype_of, known_shape, shape_of
 from .layout import positive_axes, with_size
 from .registry import handles
 
@@ -70,14 +70,15 @@ def position_of_extreme(b: Builder, op: Operation) -> Any:
     return b.call(torch.add, b.call(torch.neg, from_end), b.subtract(b.axis_size(x, axis), 1))
 
 
-@handles("CumSum", "CumProd")
+@handles("CumSum", "CumProd", onnx2fx_is_wrong=True)
 def accumulate(b: Builder, op: Operation) -> Any:
-    x, axis = op.inputs[0], int(known_constant(op.inputs[1]))
+    x, axis = op.inputs[0], b.one_int(op.inputs[1])
     function, neutral = (torch.cumsum, 0) if op.type == "CumSum" else (torch.cumprod, 1)
     result = b.call(torch.flip, x, [axis]) if op.attribute("reverse") else x
     if op.attribute("exclusive"):
-        later = len(known_shape(x)) - 1 - axis if axis >= 0 else -1 - axis
-        result = b.call(torch.constant_pad_nd, result, [0, 0] * later + [1, -1], neutral)
+        rows = b.call(torch.movedim, result, axis, -1)
+        shifted = b.call(torch.constant_pad_nd, rows, [1, -1], neutral)
+        result = b.call(torch.movedim, shifted, -1, axis)
     result = b.call("to", b.call(function, result, axis), x)
     return b.call(torch.flip, result, [axis]) if op.attribute("reverse") else result
 
