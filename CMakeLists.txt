@@ -29,9 +29,12 @@ endif()
 
 add_compile_options(-Wall -Wextra -Wno-psabi $<$<BOOL:${ONNXRNN_WERROR}>:-Werror>
                     "-ffile-prefix-map=${PROJECT_SOURCE_DIR}/=")
-set(kernel_optimisation -O2)
+set(kernel_options -O2)
 if(ONNXRNN_SANITIZE)
-  set(kernel_optimisation -O1)  # far quicker to compile
+  # Checks on each local array and pointer keep the unrolled tiles out of registers, and then they
+  # take many minutes to compile. AddressSanitizer still checks every access to a buffer.
+  set(kernel_options -O1 -fno-sanitize-address-use-after-scope
+      -fno-sanitize=null,alignment,pointer-overflow,object-size)
   add_compile_options(-fsanitize=${ONNXRNN_SANITIZE} -fno-sanitize-recover=all)
   add_compile_definitions(ONNXRNN_EXACT_SCRATCH)
   add_link_options(-fsanitize=${ONNXRNN_SANITIZE})
@@ -51,7 +54,7 @@ function(onnxrnn_add_kernels target name vector_bytes)
   add_library(onnxrnn_${name} OBJECT ${PROJECT_SOURCE_DIR}/csrc/cpu/kernels/kernels.cpp)
   target_compile_definitions(onnxrnn_${name} PRIVATE ONNXRNN_ISA=${name}
                              ONNXRNN_ISA_NAME="${name}" ONNXRNN_VECTOR_BYTES=${vector_bytes})
-  target_compile_options(onnxrnn_${name} PRIVATE ${kernel_optimisation} -ffp-contract=off ${ARGN})
+  target_compile_options(onnxrnn_${name} PRIVATE ${kernel_options} -ffp-contract=off ${ARGN})
   target_sources(${target} PRIVATE $<TARGET_OBJECTS:onnxrnn_${name}>)
 endfunction()
 
