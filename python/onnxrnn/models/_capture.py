@@ -13,8 +13,13 @@ _REMEDY = (
 _MOST_RESERVED_STEPS = 2**16
 
 
+def is_exporting() -> bool:
+    # In torch 2.11, torch.compiler.is_exporting() is also true under torch.compile.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def is_exporting_dynamic(size: int) -> bool:
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return False
     from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
 
@@ -37,9 +42,7 @@ def must_keep_loop(loop: Any, steps: int, proceed: bool) -> bool:
     """Capture unrolls a Python loop, which is right only for a fixed number of steps."""
     if torch.jit.is_tracing() and (_may_stop_early(loop, proceed) or isinstance(steps, Tensor)):
         refuse_tracing(loop.label)
-    return torch.compiler.is_exporting() and (
-        _may_stop_early(loop, proceed) or is_exporting_dynamic(steps)
-    )
+    return is_exporting() and (_may_stop_early(loop, proceed) or is_exporting_dynamic(steps))
 
 
 def _may_stop_early(loop: Any, proceed: Any) -> bool:
@@ -85,7 +88,8 @@ def _while_loop(
         return proceed & (step < limit)
 
     def advance(step: Tensor, _: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
-        proceed, *results = loop.body([step, *values[:count], *inputs])
+        outputs = loop.body([step, *values[:count], *inputs])
+        proceed, results = outputs[0], list(outputs[1:])  # torch 2.11 traces `*results` as a tuple
         for i in range(count, len(results)):
             size = results[i].numel()
             places = step * size + torch.arange(size, device=step.device)
@@ -106,7 +110,7 @@ def _while_loop(
 def keep_both_branches(node: Any, condition: Tensor, operands: list[Tensor]) -> list[Tensor]:
     branches = _unaliased(node.then_branch), _unaliased(node.else_branch)
     arguments = (condition.reshape([]), *branches, _copies(operands))
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return list(torch.cond(*arguments))
     try:
         return list(torch.cond(*arguments))

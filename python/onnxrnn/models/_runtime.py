@@ -159,7 +159,7 @@ class If(nn.Module):
     def forward(self, condition: bool, operands: list[Tensor]) -> list[Tensor]:
         if not torch.jit.is_scripting():
             _capture.refuse_tracing(self.label)
-            if isinstance(condition, Tensor) and (self.alike or torch.compiler.is_exporting()):
+            if isinstance(condition, Tensor) and (self.alike or _capture.is_exporting()):
                 return _capture.keep_both_branches(self, condition, operands)
         if condition:
             return self.then_branch(operands)

@@ -108,6 +108,17 @@ def test_an_axis_that_cannot_be_dynamic_is_an_error(tmp_path):
         onnxrnn.to_onnx(layer, (x,), tmp_path / "layer.onnx", ({2: Dim("features")},))
 
 
+def test_a_packed_sequence_is_refused_with_the_remedy(tmp_path):
+    layer, x = small_layer()
+
+    class Packing(torch.nn.Sequential):
+        def forward(self, x, lengths):
+            return self[0](torch.nn.utils.rnn.pack_padded_sequence(x, lengths))[1]
+
+    with pytest.raises(RuntimeError, match=r"PackedSequence cannot be exported.*lengths="):
+        onnxrnn.to_onnx(Packing(layer), (x, torch.tensor([4])), tmp_path / "layer.onnx")
+
+
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     def fill_the_disk(self, destination, **options):
         destination.write_bytes(b"half")

@@ -175,7 +175,8 @@ def test_lists_that_a_loop_fills():
 
 
 def test_list_of_unequal_parts():
-    body = "j = Unsqueeze(i, axes) k = Unsqueeze(one, axes) other = Slice(row, axes, j, k)"
+    body = "j = Unsqueeze(i, axes) k = Unsqueeze(one, axes) e = Unsqueeze(t, axes)"
+    body += " other = Slice(row, j, e, k)"
     model = appending(body, JOINS)
     module = assert_all_forms_agree(model, *BOTH_SIGNS, export=False)
     with pytest.raises(RuntimeError, match=r"Loop node .* cannot be exported"):
