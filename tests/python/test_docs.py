@@ -102,7 +102,8 @@ def unknown_names(program, arguments):
         known = [marker.partition(":")[0] for marker in markers]
     elif program == "cmake":
         named = re.findall(r"-D(ONNXRNN_\w+)", line)
-        builds = [REPOSITORY / "CMakeLists.txt", *REPOSITORY.glob("cmake/*")]
+        patterns = ("CMakeLists.txt", "cmake/*", "tests/cpp/CMakeLists.txt")
+        builds = [file for pattern in patterns for file in REPOSITORY.glob(pattern)]
         known = re.findall(r"\w+", " ".join(file.read_text() for file in builds))
     elif program == "python" and files and not unknown:
         # Scripts in one folder may share their options.
