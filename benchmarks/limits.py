@@ -66,13 +66,13 @@ class Limits:
 
     def shares(self, row: Row, times: dict[str, float]) -> tuple[float, float]:
         """Ours as a share of the FMA peak, and of the limit that also counts reading the weights:
-        W once, and R at each step."""
+        W once, and half of R at each step, as one reading can serve two steps."""
         peak, bandwidth = self.rates(times)
         W, R = _weights(row)
         compute = (W + R) * row.real_steps / peak
         least = sum(
             max(size * row.real_steps / peak, 4 * size * reads / bandwidth)
-            for size, reads in ((W, 1), (R, row.T))
+            for size, reads in ((W, 1), (R, (row.T + 1) / 2))
         )
         ours = times["onnxrnn"] / row.directions
         return compute / ours, least / ours

@@ -42,7 +42,7 @@ def in_denormals(row: Row) -> contenders.Inputs:
 
 def main() -> None:
     command = parser(__doc__)
-    command.set_defaults(threads=[1])
+    command.set_defaults(threads=[1], rounds=5)
     options = command.parse_args()
     report = Report(options.output, "scaling")
     rows = [Row(kind, 1000, 2, 32, 32) for kind in GATES]

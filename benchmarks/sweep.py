@@ -32,7 +32,7 @@ def speedup(row: Row, rounds: int) -> float:
 @torch.inference_mode()
 def main() -> None:
     command = parser(__doc__)
-    command.set_defaults(rounds=3)
+    command.set_defaults(rounds=7)
     options = command.parse_args()
     report = Report(options.output, "sweep")
     figure = Figure(figsize=(12, 6), layout="constrained")

@@ -46,7 +46,7 @@ def race(contenders: Contenders, rounds: int, seconds: float = 0.02) -> dict[str
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    result.add_argument("--rounds", type=int, default=7, help="turns for each contender")
+    result.add_argument("--rounds", type=int, default=15, help="turns for each contender")
     result.add_argument("--only", default="", help="time the rows whose name contains this")
     result.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     return result
