@@ -9,6 +9,8 @@ namespace {
 
 // A stage's products for this many bytes' worth of units go straight on to the cell, from L1.
 constexpr int64_t kBlockBytes = 8192;
+// X is multiplied by W this many rows at a time, so that the results wait in L2.
+constexpr int64_t kChunkRows = 128;
 
 template <class T>
 class ForwardJob : public Job<T> {
@@ -24,7 +26,8 @@ class ForwardJob : public Job<T> {
       : Base(problem, machine, direction, rows, sharing.parts, scratch),
         group_(group),
         groups_(sharing.groups),
-        chunk_rows_(std::min(kMaxRows, batch_rows_ * std::min(rows[0].length, kMaxRows))),
+        chunk_rows_(std::min(std::max(kChunkRows, batch_rows_),
+                             batch_rows_ * std::min(rows[0].length, kChunkRows))),
         x_row_(stride_for<T>(sizes_.input)),
         input_row_(stride_for<T>(Base::whole_vectors(sizes_.hidden) * spec_.input.gates.count)),
         block_size_(std::max<int64_t>(kBlockBytes / sizeof(T),
@@ -195,22 +198,10 @@ class ForwardJob : public Job<T> {
     for (int64_t turn = 0; turn < blocks; ++turn) {
       step.first_unit = units.begin + (last_first ? blocks - 1 - turn : turn) * block_units;
       step.end_unit = std::min(step.first_unit + block_units, units.end);
-      if (step.rows > 2) prefetch_inputs(step);
       weights.multiply({step.first_unit, step.end_unit},
                        {step.planes[spec_.stages[stage].plane], plane_row_}, step.rows,
                        {products, step.product_row}, last_first);
       cell_.forward[stage](step);
-    }
-  }
-
-  // The block's projected inputs lie a row apart, which the processor's prefetcher cannot follow.
-  void prefetch_inputs(const Step<T>& step) const {
-    for (int64_t row = 0; row < step.rows; ++row) {
-      const T* const line = step.inputs + row * input_row_;
-      for (int64_t at = step.first_unit * input_.gates(); at < step.end_unit * input_.gates();
-           at += 64 / sizeof(T)) {
-        __builtin_prefetch(line + at, 0, 2);
-      }
     }
   }
 
