@@ -15,9 +15,9 @@ cpu::ElementType element_type(at::ScalarType type) {
   return type == at::kHalf ? cpu::ElementType::Float16 : cpu::ElementType::BFloat16;
 }
 
-at::Tensor uninitialised(at::IntArrayRef shape, at::ScalarType type) {
+at::Tensor uninitialised(at::IntArrayRef shape, at::ScalarType type, bool will_be_filled = true) {
   at::Tensor tensor = at::detail::empty_cpu(shape, type);
-  cpu::prefer_huge_pages(tensor.mutable_data_ptr(), tensor.nbytes());
+  if (will_be_filled) cpu::prefer_huge_pages(tensor.mutable_data_ptr(), tensor.nbytes());
   return tensor;
 }
 
@@ -118,9 +118,10 @@ Tensors fused_forward(const Call& call, const Namer& name_of, at::Tensor* record
 
   const cpu::Machine machine = torch_machine();
   if (records != nullptr) {
+    // Padding has no records, and on small pages it takes no memory either.
     *records = uninitialised({call.layer.directions(), problem.sizes.steps, problem.sizes.batch,
                               cpu::record_size(problem, machine)},
-                             binding.arithmetic_type());
+                             binding.arithmetic_type(), problem.lengths.empty());
     problem.records = records->mutable_data_ptr();
   }
   cpu::forward(problem, machine);
