@@ -65,7 +65,7 @@ class BackwardJob : public Job<T> {
       batch.count = batch.running_at(0);  // an empty sequence's outputs are constant
       member.phase([&](int part) { start(batch, part, index == 0); });
       for (int64_t end = batch.steps(); end > 0;) {
-        const Chunk chunk = chunk_before(batch, end);
+        const Chunk chunk = chunk_at(batch, end, /*onward=*/false, chunk_rows_);
         run_chunk(batch, chunk, member);
         end = chunk.steps.begin;
       }
@@ -139,16 +139,6 @@ class BackwardJob : public Job<T> {
                          .accumulate = accumulate,
                          .last_first = last_first});
     }
-  }
-
-  Chunk chunk_before(const Batch& batch, int64_t end) const {
-    Chunk chunk{{end, end}};
-    for (; chunk.steps.begin > 0; --chunk.steps.begin) {
-      const int64_t running = batch.running_at(chunk.steps.begin - 1);
-      if (chunk.rows + running > chunk_rows_) break;
-      chunk.rows += running;
-    }
-    return chunk;
   }
 
   void start(const Batch& batch, int part, bool first_batch) const {
@@ -240,17 +230,6 @@ class BackwardJob : public Job<T> {
     step.slots = now.slots + own.rows.begin * slot_row_;
     cell_.backward[stage](step);
     move_ports(false);
-  }
-
-  // Calls visit(time, its rows, its first row in the chunk) for each step.
-  template <class Visit>
-  static void for_each_step(const Batch& batch, const Chunk& chunk, const Visit& visit) {
-    int64_t offset = 0;
-    for (int64_t time = chunk.steps.begin; time < chunk.steps.end; ++time) {
-      const int64_t running = batch.running_at(time);
-      visit(time, running, offset);
-      offset += running;
-    }
   }
 
   void pack_operands(const Batch& batch, const Chunk& chunk, int part) const {

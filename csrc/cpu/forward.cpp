@@ -58,7 +58,7 @@ class ForwardJob : public Job<T> {
       step.record_row = Base::record_size_ * groups_;
       Chunk chunk;
       do {
-        chunk = chunk_from(batch, chunk.steps.end);
+        chunk = chunk_at(batch, chunk.steps.end, /*onward=*/true, chunk_rows_);
         member.phase([&](int part) {
           if (chunk.steps.begin == 0) start(batch, part, index == 0);
           gather(batch, chunk, part);
@@ -87,16 +87,6 @@ class ForwardJob : public Job<T> {
                            : Base::share_of(units, part);
   }
 
-  Chunk chunk_from(const Batch& batch, int64_t first_step) const {
-    Chunk chunk{{first_step, first_step}};
-    for (; chunk.steps.end < batch.steps(); ++chunk.steps.end) {
-      const int64_t running = batch.running_at(chunk.steps.end);
-      if (chunk.rows + running > chunk_rows_) break;
-      chunk.rows += running;
-    }
-    return chunk;
-  }
-
   void start(const Batch& batch, int part, bool first_batch) const {
     if (first_batch) {
       Base::fill_constants(part);
@@ -111,18 +101,16 @@ class ForwardJob : public Job<T> {
   }
 
   void gather(const Batch& batch, const Chunk& chunk, int part) const {
+    if (sizes_.input == 0) return;
     const Range own = piece_of(chunk.rows, part, crew_.parts());
-    int64_t offset = 0;
-    for (int64_t time = chunk.steps.begin; time < chunk.steps.end && sizes_.input > 0; ++time) {
-      const int64_t running = batch.running_at(time);
+    for_each_step(batch, chunk, [&](int64_t time, int64_t running, int64_t offset) {
       const Range rows{std::max<int64_t>(own.begin - offset, 0),
                        std::min(own.end - offset, running)};
       if (rows.size() > 0) {
         kernels_.load(Base::transfer(views_[kX], batch, rows, time, {0, sizes_.input},
                                      x_ + offset * x_row_, x_row_));
       }
-      offset += running;
-    }
+    });
   }
 
   void project(int64_t rows, int part) const {

@@ -86,6 +86,29 @@ struct Chunk {
   int64_t rows = 0;
 };
 
+// The most steps that have at most `most_rows` rows: from `edge` on, or else those before it.
+inline Chunk chunk_at(const Batch& batch, int64_t edge, bool onward, int64_t most_rows) {
+  int64_t steps = 0;
+  int64_t rows = 0;
+  for (const int64_t left = onward ? batch.steps() - edge : edge; steps < left; ++steps) {
+    const int64_t running = batch.running_at(onward ? edge + steps : edge - 1 - steps);
+    if (rows + running > most_rows) break;
+    rows += running;
+  }
+  return {onward ? Range{edge, edge + steps} : Range{edge - steps, edge}, rows};
+}
+
+// Calls visit(time, its rows, its first row in the chunk) for each step.
+template <class Visit>
+void for_each_step(const Batch& batch, const Chunk& chunk, const Visit& visit) {
+  int64_t offset = 0;
+  for (int64_t time = chunk.steps.begin; time < chunk.steps.end; ++time) {
+    const int64_t running = batch.running_at(time);
+    visit(time, running, offset);
+    offset += running;
+  }
+}
+
 template <class T>
 const Kernels<T>& kernels_of(const Machine& machine) {
   if constexpr (std::is_same_v<T, float>) {
