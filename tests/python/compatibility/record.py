@@ -12,6 +12,7 @@ import torch
 
 import onnxrnn
 from compatibility import promises, saved_modules
+from compatibility.saved_conversions import CONVERSIONS
 
 
 def record_snapshots():
@@ -56,9 +57,10 @@ def record_files(case, folder):
     folder.mkdir(parents=True)
     torch.save(calls, folder / "calls.pth")
     torch.save(module.state_dict(), folder / "state_dict.pth")
-    write_torchscript(module, example, folder / "script.pt")
-    write_program(module, example, folder / "program.pt2")
-    if case == "converted":
+    if case not in CONVERSIONS:
+        write_torchscript(module, example, folder / "script.pt")
+        write_program(module, example, folder / "program.pt2")
+    if isinstance(module, torch.fx.GraphModule):
         torch.save(module, folder / "pickled_module.pth")
     elif children := dict(module.named_children()):
         torch.save(children, folder / "pickled_children.pth")

@@ -10,6 +10,7 @@ import torch
 from onnx import numpy_helper
 
 import onnxrnn
+from compatibility.saved_conversions import CONVERSIONS
 
 SAVED = Path(__file__).parent / "saved"
 I, H, Q = 3, 4, 2
@@ -138,4 +139,4 @@ def converted():
     return onnxrnn.convert(onnx_model(), trainable=True)
 
 
-CASES = {"operators": Operators, "layers": Layers, "converted": converted}
+CASES = {"operators": Operators, "layers": Layers, "converted": converted, **CONVERSIONS}
