@@ -73,6 +73,8 @@ setup(
         "numpy",
         "onnx>=1.19.1",
         "onnx2fx>=0.0.1,<0.1",
+        "onnx_ir>=0.1.16",
         "onnxscript>=0.6",
+        "protobuf>=4.25.1",
     ],
 )

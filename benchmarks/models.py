@@ -18,8 +18,8 @@ import torch
 
 import onnxrnn
 from onnxrnn._cli.bench import measure
-from onnxrnn.models._signature import Signature
-from onnxrnn.models._verify import Reference
+from onnxrnn.models._read.signature import Signature
+from onnxrnn.models._verify.reference import Reference
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 

@@ -177,7 +177,7 @@ def check_files(space: Workspace, python: Path, torch: tuple[int, ...]) -> None:
 
 def check_process(space: Workspace, python: Path) -> None:
     """Runs the tests of what a process loads, with the installed package."""
-    tests = REPOSITORY / "tests/python/test_installed_package.py"
+    tests = REPOSITORY / "tests/python/package/test_installed_package.py"
     space.pip(python, "install", "pytest", "hypothesis")
     space.run(python, "-m", "pytest", "-p", "no:cacheprovider", "--quiet", tests)
 

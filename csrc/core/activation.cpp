@@ -79,6 +79,14 @@ struct ParameterList {
 
 }  // namespace
 
+std::string_view name_of(ActivationKind kind) {
+  return std::ranges::find(kDefinitions, kind, &Definition::kind)->name;
+}
+
+int parameters_of(ActivationKind kind) {
+  return std::ranges::find(kDefinitions, kind, &Definition::kind)->parameters;
+}
+
 std::array<Activations, 2> parse_activations(std::span<const ActivationKind> defaults,
                                              int directions, std::string_view names,
                                              std::span<const double> alphas,

@@ -32,6 +32,10 @@ struct Activation {
 // ONNX's f, g and h for one direction. A cell with fewer ignores the rest.
 using Activations = std::array<Activation, 3>;
 
+// ONNX's name for an activation, and how many of alpha and beta, in that order, it takes.
+std::string_view name_of(ActivationKind kind);
+int parameters_of(ActivationKind kind);
+
 // Resolves ONNX's three activation attributes. `names` is comma-joined; when it is empty every
 // direction gets `defaults`, whose size is the number of activations that the cell has.
 std::array<Activations, 2> parse_activations(std::span<const ActivationKind> defaults,

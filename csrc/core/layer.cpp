@@ -67,6 +67,7 @@ std::array<uint8_t, 4> parse_gate_order(std::string_view order, std::string_view
 std::array<uint8_t, 4> torch_gate_order(CellKind cell) {
   static const auto lstm = parse_gate_order("ifco", "iofc");
   static const auto gru = parse_gate_order("rzh", "zrh");
+  if (cell == CellKind::Rnn) return Layer().gate_order;
   return is_lstm(cell) ? lstm : gru;
 }
 

@@ -61,6 +61,8 @@ struct Layer {
   double forget_bias = 0;
   bool input_forget = false;
 
+  bool operator==(const Layer&) const = default;
+
   int directions() const { return direction == Direction::Bidirectional ? 2 : 1; }
   bool runs_backward(int index) const { return direction == Direction::Reverse || index == 1; }
   int gates() const;
@@ -79,7 +81,7 @@ bool parse_layout(int64_t layout);
 double parse_clip(std::string_view argument, std::optional<double> clip);
 // `order` is the caller's arrangement of the letters in `own`.
 std::array<uint8_t, 4> parse_gate_order(std::string_view order, std::string_view own);
-// torch.nn's, for an LSTM or a GRU.
+// torch.nn's, for the cells that it has.
 std::array<uint8_t, 4> torch_gate_order(CellKind cell);
 
 }  // namespace onnxrnn

@@ -1,18 +1,13 @@
-// Chooses how a call is differentiated.
-//
-//   plain CPU tensors            the fused forward keeps records for the fused backward
-//   traced or subclassed ones    the public operator, so that it stays one node in a saved graph;
-//                                its backward operator runs the layer again
-//   other devices                autograd follows the ATen operators
-//   tangents, second derivatives autograd follows the portable path
+// Differentiates a call in the way that route.h chooses.
 
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
 
 #include "ops/composite.h"
-#include "ops/cpu.h"
+#include "ops/fused.h"
+#include "ops/registration.h"
+#include "ops/route.h"
 
 namespace onnxrnn::ops {
 namespace {
@@ -20,25 +15,12 @@ namespace {
 using at::Tensor;
 using torch::autograd::AutogradContext;
 
-bool is_tensor(const c10::IValue& value) {
-  return value.isTensor() && value.toTensor().defined();
-}
-
-bool has_tangent(const Tensor& tensor) {
-  return tensor.defined() && tensor._fw_grad(0).defined();
-}
-
-// Whether its memory can be read without going through the dispatcher.
-bool is_plain(const Tensor& tensor) {
-  return !tensor.defined() ||
-         !(at::isTensorSubclassLike(tensor) || tensor.is_neg() || tensor._is_zerotensor());
-}
-
-bool is_transformed(const Tensor& tensor) {
-  constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::Batched,
-                                             c10::DispatchKey::FuncTorchBatched,
-                                             c10::DispatchKey::FuncTorchGradWrapper});
-  return has_tangent(tensor) || (tensor.defined() && tensor.key_set().has_any(kTransforms));
+Tensors tensors_among(Arguments arguments) {
+  Tensors tensors;
+  for (const c10::IValue& argument : arguments) {
+    if (is_tensor(argument)) tensors.push_back(argument.toTensor());
+  }
+  return tensors;
 }
 
 void run_below_autograd(const Invocation& invocation, torch::jit::Stack& stack) {
@@ -106,12 +88,12 @@ struct LayerFunction : torch::autograd::Function<LayerFunction> {
     const Namer name_of = [&](int index) {
       return find_operator(definition.name).schema().arguments()[index].name();
     };
-    if (at::GradMode::is_enabled() || std::ranges::any_of(grad_outputs, is_transformed)) {
+    const Derivative route = backward_route(saved, grad_outputs);
+    if (route == Derivative::Portable) {
       return gradients_through(portable_forward, definition.parse(arguments), name_of, grad_outputs,
                                needed);
     }
-    if (saved.back().defined() && std::ranges::all_of(saved, is_plain) &&
-        std::ranges::all_of(grad_outputs, is_plain)) {
+    if (route == Derivative::Fused) {
       return fused_backward(definition.parse(arguments), name_of, saved.back(), grad_outputs,
                             needed);
     }
@@ -128,42 +110,21 @@ struct LayerFunction : torch::autograd::Function<LayerFunction> {
 };
 
 void forward_kernel(const Invocation& invocation) {
-  bool requires_grad = false;
-  for (const c10::IValue& argument : invocation.arguments()) {
-    if (!is_tensor(argument)) continue;
-    if (has_tangent(argument.toTensor())) {
-      return invocation.finish(portable_forward(invocation.parse(), invocation.namer()));
-    }
-    requires_grad = requires_grad || argument.toTensor().requires_grad();
+  const Derivative route = forward_route(invocation.arguments());
+  if (route == Derivative::None) return run_below_autograd(invocation, invocation.stack);
+  if (route == Derivative::Portable || route == Derivative::Device) {
+    const Forward forward = route == Derivative::Portable ? portable_forward : device_forward;
+    return invocation.finish(forward(invocation.parse(), invocation.namer()));
   }
-  if (!requires_grad || !at::GradMode::is_enabled()) {
-    return run_below_autograd(invocation, invocation.stack);
-  }
-
-  Tensors inputs;
-  for (const c10::IValue& argument : invocation.arguments()) {
-    if (is_tensor(argument)) inputs.push_back(argument.toTensor());
-  }
-  const bool plain = std::ranges::all_of(inputs, is_plain);
-  const bool on_cpu = inputs[0].is_cpu() && !route_is_forced();
-  // With nothing to compute, the ATen operators would leave the results outside the graph.
-  if (plain && !on_cpu && inputs[0].numel() > 0) {
-    return invocation.finish(device_forward(invocation.parse(), invocation.namer()));
-  }
-  invocation.finish(LayerFunction::apply(at::TensorList(inputs), &invocation, plain && on_cpu));
+  const Tensors inputs = tensors_among(invocation.arguments());
+  invocation.finish(
+      LayerFunction::apply(at::TensorList(inputs), &invocation, route == Derivative::Fused));
 }
 
 // A traced graph holds the backward operator itself, and may be differentiated in turn.
 void backward_kernel(const Invocation& invocation) {
-  Tensors tensors = invocation.grad_outputs();
-  for (const c10::IValue& argument : invocation.arguments()) {
-    if (is_tensor(argument)) tensors.push_back(argument.toTensor());
-  }
-  const auto differentiated = [](const Tensor& tensor) {
-    return has_tangent(tensor) ||
-           (at::GradMode::is_enabled() && tensor.defined() && tensor.requires_grad());
-  };
-  if (std::ranges::none_of(tensors, differentiated)) {
+  if (std::ranges::none_of(invocation.grad_outputs(), is_differentiated) &&
+      std::ranges::none_of(tensors_among(invocation.arguments()), is_differentiated)) {
     return run_below_autograd(invocation, invocation.stack);
   }
   // A tracer calls this with the GIL held, and the autograd engine cannot run then.

@@ -138,6 +138,13 @@ int Call::results() const {
                                         [](const Placement& place) { return place.present(); }));
 }
 
+std::bitset<kOperands> Call::used() const {
+  std::bitset<kOperands> present;
+  for (int operand = 0; operand < kOperands; ++operand)
+    present[operand] = places[operand].present();
+  return present & ~unwanted;
+}
+
 template <class Dim>
 Sizes<Dim> validate(const Call& call, const Namer& name_of) {
   return Validator<Dim>(call, name_of).run();
@@ -168,8 +175,8 @@ void check_backward(const Call& call, const Namer& name_of, const Tensors& grad_
   }
   for (size_t index = 0; index < call.arguments.size(); ++index) {
     const c10::IValue& argument = call.arguments[index];
-    if (is_needed(needed, index) && !(argument.isTensor() && argument.toTensor().defined() &&
-                                      argument.toTensor().is_floating_point())) {
+    if (is_needed(needed, index) &&
+        !(is_tensor(argument) && argument.toTensor().is_floating_point())) {
       reject("needed must name only floating-point tensors, got ",
              name_of(static_cast<int>(index)));
     }

@@ -44,6 +44,8 @@ struct Call {
     return arguments[places[operand].index[direction]].toTensor();
   }
   int results() const;
+  // The inputs that are given, and the results that are wanted.
+  std::bitset<kOperands> used() const;
 };
 
 struct Definition {
@@ -58,6 +60,10 @@ const Definition& definition_named(std::string_view name);
 
 constexpr Operand next(Operand operand) {
   return static_cast<Operand>(operand + 1);
+}
+
+inline bool is_tensor(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().defined();
 }
 
 // Gives an argument's name from its number.

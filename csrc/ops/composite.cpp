@@ -15,9 +15,6 @@ namespace {
 
 using at::Tensor;
 
-enum class Route : uint8_t { Unforced, Device, Aten, Portable };
-thread_local Route forced_route = Route::Unforced;
-
 // The tensor's axes that hold time, direction, row and column, in that order.
 std::vector<int64_t> canonical_order(Axes axes) {
   std::vector<int64_t> order;
@@ -81,16 +78,10 @@ void widen_halves(const Call& call, portable::Directions& operands) {
   }
 }
 
-Tensors run(const Call& call, const Namer& name_of, Route route) {
+Tensors run(const Call& call, const Namer& name_of, bool use_aten) {
   const NoAutocast no_autocast;
   portable::Directions operands = take_apart(call, name_of);
-  portable::OperandSet wanted;
-  for (Operand operand = kFirstOutput; operand < kOperands; operand = next(operand)) {
-    wanted[operand] = call.places[operand].present() && !call.unwanted[operand];
-  }
-  const bool use_aten =
-      route != Route::Portable && portable::aten_can_express(call.layer, operands, wanted);
-  TORCH_CHECK(use_aten || route != Route::Aten, "ATen's operators cannot express this call");
+  const portable::OperandSet wanted = call.used();
   if (!use_aten || !call.follows_torch_nn) widen_halves(call, operands);
   use_aten ? portable::run_aten(call.layer, operands)
            : portable::run_steps(call.layer, operands, wanted);
@@ -109,38 +100,30 @@ Tensors run(const Call& call, const Namer& name_of, Route route) {
   return results;
 }
 
-void forward_kernel(const Invocation& invocation) {
-  invocation.finish(device_forward(invocation.parse(), invocation.namer()));
-}
-
 }  // namespace
 
 Tensors portable_forward(const Call& call, const Namer& name_of) {
-  return run(call, name_of, Route::Portable);
+  return run(call, name_of, /*use_aten=*/false);
 }
 
-Tensors device_forward(const Call& call, const Namer& name_of) {
-  return run(call, name_of, forced_route);
+Tensors aten_forward(const Call& call, const Namer& name_of) {
+  return run(call, name_of, /*use_aten=*/true);
 }
 
-void device_backward_kernel(const Invocation& invocation) {
-  const Call call = invocation.parse();
-  const Tensors grad_outputs = invocation.grad_outputs();
-  check_backward(call, invocation.namer(), grad_outputs, invocation.needed());
-  // This kernel runs below autograd, and needs it back.
+Tensors gradients_below_autograd(Forward forward, const Call& call, const Namer& name_of,
+                                 const Tensors& grad_outputs, int64_t needed) {
   auto keys = c10::impl::tls_local_dispatch_key_set();
   keys.excluded_ = keys.excluded_ - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
   const c10::impl::ForceDispatchKeyGuard with_autograd(keys);
   const at::AutoGradMode no_graph(false);
-  Tensors gradients = gradients_through(device_forward, call, invocation.namer(), grad_outputs,
-                                        invocation.needed());
+  Tensors gradients = gradients_through(forward, call, name_of, grad_outputs, needed);
   // An operator's results are contiguous, and alias nothing.
   for (Tensor& gradient : gradients) gradient = gradient.clone(at::MemoryFormat::Contiguous);
-  invocation.finish(std::move(gradients));
+  return gradients;
 }
 
-Tensors gradients_through(Tensors (*forward)(const Call&, const Namer&), Call call,
-                          const Namer& name_of, const Tensors& grad_outputs, int64_t needed) {
+Tensors gradients_through(Forward forward, Call call, const Namer& name_of,
+                          const Tensors& grad_outputs, int64_t needed) {
   const bool differentiable = at::GradMode::is_enabled();
   const at::AutoGradMode recording(true);
   const NoAutocast no_autocast;
@@ -172,26 +155,6 @@ Tensors gradients_through(Tensors (*forward)(const Call&, const Namer&), Call ca
     if (!gradients[index].defined()) gradients[index] = at::zeros_like(inputs[index]);
   }
   return gradients;
-}
-
-void force_route(const std::string& route) {
-  if (route.empty()) {
-    forced_route = Route::Unforced;
-  } else if (route == "device") {
-    forced_route = Route::Device;
-  } else {
-    TORCH_CHECK(route == "aten" || route == "portable",
-                "route must be 'device', 'aten', 'portable' or empty, got ", in_quotes(route));
-    forced_route = route == "aten" ? Route::Aten : Route::Portable;
-  }
-}
-
-bool route_is_forced() {
-  return forced_route != Route::Unforced;
-}
-
-TORCH_LIBRARY_IMPL(onnxrnn, CompositeExplicitAutograd, library) {
-  register_kernels(library, forward_kernel, device_backward_kernel);
 }
 
 }  // namespace onnxrnn::ops

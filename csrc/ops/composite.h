@@ -2,27 +2,25 @@
 
 // Hands tensors to the paths that are made of ATen operators, and which autograd can so follow.
 
-#include <string>
-
-#include "ops/registration.h"
+#include "ops/call.h"
 
 namespace onnxrnn::ops {
+
+using Forward = Tensors (*)(const Call&, const Namer&);
 
 // The portable time loop, which has every derivative and transform.
 Tensors portable_forward(const Call& call, const Namer& name_of);
 
-// What a device other than the CPU runs: ATen's own recurrent operator where it can, else the loop.
-Tensors device_forward(const Call& call, const Namer& name_of);
-void device_backward_kernel(const Invocation& invocation);
+// ATen's own recurrent operator, for a call that it can express.
+Tensors aten_forward(const Call& call, const Namer& name_of);
 
 // The needed arguments' gradients, from running `forward` again under autograd. In grad mode they
 // are differentiable themselves.
-Tensors gradients_through(Tensors (*forward)(const Call&, const Namer&), Call call,
-                          const Namer& name_of, const Tensors& grad_outputs, int64_t needed);
+Tensors gradients_through(Forward forward, Call call, const Namer& name_of,
+                          const Tensors& grad_outputs, int64_t needed);
 
-// For tests: makes this thread's CPU calls take another device's route. "aten" insists on ATen's
-// own operators, "portable" on the loop, "device" chooses as a GPU does, and "" ends it.
-void force_route(const std::string& route);
-bool route_is_forced();
+// The same for a kernel that runs below autograd, and needs it back.
+Tensors gradients_below_autograd(Forward forward, const Call& call, const Namer& name_of,
+                                 const Tensors& grad_outputs, int64_t needed);
 
 }  // namespace onnxrnn::ops

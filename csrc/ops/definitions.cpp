@@ -30,13 +30,13 @@ class Reader {
   }
 
   void optional(Operand operand, Axes axes) {
-    if (is_given(call.arguments[argument_])) return required(operand, axes);
+    if (is_tensor(call.arguments[argument_])) return required(operand, axes);
     ++argument_;
   }
 
   // The reverse direction's own tensor for `operand`. Returns whether it is given.
   bool second(Operand operand) {
-    const bool given = is_given(call.arguments[argument_]);
+    const bool given = is_tensor(call.arguments[argument_]);
     if (given) call.places[operand].index[1] = argument_;
     ++argument_;
     return given;
@@ -58,10 +58,6 @@ class Reader {
   Call call;
 
  private:
-  static bool is_given(const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().defined();
-  }
-
   int argument_ = 0;
   int result_ = 0;
 };
@@ -147,9 +143,8 @@ Call parse_nn(Arguments arguments) {
       reject("nonlinearity must be 'tanh' or 'relu', got ", in_quotes(name));
     }
     if (name == "relu") layer.activations[0][0] = layer.activations[1][0] = {ActivationKind::Relu};
-  } else {
-    layer.gate_order = torch_gate_order(Cell);
   }
+  layer.gate_order = torch_gate_order(Cell);
   read.call.follows_torch_nn = true;
 
   read.result(kY, batch_first ? Axes::of("rtb") : Axes::of("trb"));

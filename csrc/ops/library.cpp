@@ -1,6 +1,5 @@
 // Declares the operators. Each dispatch key's kernels have a file of their own.
 
-#include "ops/composite.h"
 #include "ops/registration.h"
 
 namespace onnxrnn::ops {
@@ -22,7 +21,6 @@ TORCH_LIBRARY(onnxrnn, library) {
       "bool bidirectional) -> (Tensor output, Tensor hidden, Tensor cell)",
       compliant);
   library.def("_checked_lengths(Tensor lengths, SymInt steps, str name) -> Tensor", compliant);
-  library.def("_force_route(str route) -> ()", force_route);
 }
 
 }  // namespace onnxrnn::ops

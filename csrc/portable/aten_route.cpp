@@ -40,7 +40,6 @@ class WithoutFlatteningAdvice : public c10::WarningHandler {
 };
 
 Tensor in_torch_order(const Layer& layer, Operand operand, const Tensor& tensor) {
-  if (layer.cell == CellKind::Rnn) return tensor.contiguous();
   const auto order = torch_gate_order(layer.cell);
   if (order == layer.gate_order) return tensor.contiguous();
   const auto blocks = tensor.tensor_split(layer.gates());
@@ -121,20 +120,25 @@ Results call_aten_packed(const Layer& layer, const Tensor& x, const Tensor& leng
 
 }  // namespace
 
-bool aten_can_express(const Layer& layer, const Directions& operands, OperandSet wanted) {
-  const Tensors& first = operands[0];
-  const auto usual = plain_layer(layer.cell, layer.direction).activations;
-  const bool usual_activations =
-      std::equal(usual.begin(), usual.begin() + layer.directions(), layer.activations.begin());
-  // ATen tells a projection by its size.
-  const bool projects_down =
-      !first[kProjection].defined() || first[kProjection].size(0) < first[kProjection].size(1);
-  return layer.cell != CellKind::Gru && layer.cell != CellKind::Sru &&
-         (usual_activations || is_relu_rnn(layer)) && projects_down && layer.clip == kNoClip &&
-         layer.cell_clip == kNoClip && layer.projection_clip == kNoClip && layer.forget_bias == 0 &&
-         !layer.input_forget && !first[kPeepholes].defined() && !wanted[kCells] &&
-         !wanted[kGates] && first[kInputBias].defined() == first[kRecurrentBias].defined() &&
-         first[kX].numel() > 0 && first[kR].numel() > 0;
+// This lists what ATen has, so whatever is added to Layer or Operand goes to the portable loop.
+bool aten_can_express(const Layer& layer, OperandSet used, const Sizes<int64_t>& sizes) {
+  constexpr std::array kCells{CellKind::Rnn, CellKind::GruLinearBeforeReset, CellKind::Lstm,
+                              CellKind::ProjectedLstm};
+  if (std::ranges::find(kCells, layer.cell) == kCells.end()) return false;
+
+  Layer known = plain_layer(layer.cell, layer.direction);
+  known.gate_order = layer.gate_order;
+  if (is_relu_rnn(layer))
+    known.activations[0][0] = known.activations[1][0] = {ActivationKind::Relu};
+  if (layer.directions() == 1) known.activations[1] = layer.activations[1];  // which nothing reads
+
+  if (used[kInputBias] && used[kRecurrentBias]) used.reset(kInputBias).reset(kRecurrentBias);
+  if (sizes.output < sizes.hidden) used.reset(kProjection);  // ATen tells a projection by its size
+  for (const Operand operand : {kX, kW, kR, kLengths, kInitialH, kInitialC, kY, kFinalH, kFinalC}) {
+    used.reset(operand);
+  }
+  return layer == known && used.none() &&
+         std::min({sizes.steps, sizes.batch, sizes.input, sizes.hidden, sizes.output}) > 0;
 }
 
 void run_aten(const Layer& layer, Directions& operands) {

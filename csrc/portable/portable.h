@@ -8,6 +8,7 @@
 #include <bitset>
 
 #include "core/layer.h"
+#include "core/shape.h"
 
 namespace onnxrnn::portable {
 
@@ -19,8 +20,9 @@ using OperandSet = std::bitset<kOperands>;
 // Fills in the `wanted` outputs, step by step.
 void run_steps(const Layer& layer, Directions& operands, OperandSet wanted);
 
-// Whether ATen's own lstm, gru, rnn_tanh or rnn_relu, and so cuDNN, can compute this.
-bool aten_can_express(const Layer& layer, const Directions& operands, OperandSet wanted);
+// Whether ATen's own lstm, gru, rnn_tanh or rnn_relu, and so cuDNN, can compute this. `used` holds
+// the inputs that are given and the outputs that are wanted.
+bool aten_can_express(const Layer& layer, OperandSet used, const Sizes<int64_t>& sizes);
 void run_aten(const Layer& layer, Directions& operands);
 
 }  // namespace onnxrnn::portable

@@ -1,9 +1,12 @@
-// onnxrnn._C: build information, and the shape rule for sizes that are Python objects.
+// onnxrnn._C: build information, and the core's rules for the Python code that needs them.
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <string>
+#include <vector>
 
+#include "core/error.h"
 #include "core/shape.h"
 #include "ops/machine.h"
 
@@ -42,6 +45,39 @@ py::tuple output_shapes(const py::tuple& x_shape, const py::object& hidden_size,
   return py::make_tuple(as_tuple(kY, axes.y), as_tuple(kFinalH, axes.state));
 }
 
+CellKind cell_of(const std::string& op_type) {
+  if (op_type == "LSTM") return CellKind::Lstm;
+  if (op_type == "GRU") return CellKind::Gru;
+  if (op_type != "RNN") reject("op_type must be LSTM, GRU or RNN, got ", in_quotes(op_type));
+  return CellKind::Rnn;
+}
+
+int gates(const std::string& op_type) {
+  return plain_layer(cell_of(op_type), Direction::Forward).gates();
+}
+
+std::vector<int> torch_gates(const std::string& op_type) {
+  const auto order = torch_gate_order(cell_of(op_type));
+  return {order.begin(), order.begin() + gates(op_type)};
+}
+
+py::list resolve_activations(const std::string& op_type, const std::string& direction,
+                             const std::string& names, const std::vector<double>& alphas,
+                             const std::vector<double>& betas) {
+  const auto defaults = default_activations(cell_of(op_type));
+  const int directions = plain_layer(cell_of(op_type), parse_direction(direction)).directions();
+  const auto resolved = parse_activations(defaults, directions, names, alphas, betas);
+  py::list result;
+  for (const Activations& own : std::span(resolved).first(directions)) {
+    for (const Activation& activation : std::span(own).first(defaults.size())) {
+      std::vector<double> parameters{activation.alpha, activation.beta};
+      parameters.resize(parameters_of(activation.kind));
+      result.append(py::make_tuple(name_of(activation.kind), parameters));
+    }
+  }
+  return result;
+}
+
 }  // namespace
 }  // namespace onnxrnn
 
@@ -49,6 +85,12 @@ PYBIND11_MODULE(_C, module) {
   module.def("output_shapes", onnxrnn::output_shapes, py::arg("x_shape"), py::arg("hidden_size"),
              py::arg("direction"), py::arg("layout"),
              "The shapes of Y and of each final state of an ONNX recurrent node.");
+  module.def("gates", onnxrnn::gates, py::arg("op_type"), "How many gates an ONNX layer has.");
+  module.def("torch_gates", onnxrnn::torch_gates, py::arg("op_type"),
+             "Where torch.nn keeps each of ONNX's gates.");
+  module.def("resolve_activations", onnxrnn::resolve_activations, py::arg("op_type"),
+             py::arg("direction"), py::arg("names"), py::arg("alphas"), py::arg("betas"),
+             "Each activation that a call uses: its ONNX name, and any alpha and beta.");
   module.def("instruction_set", onnxrnn::ops::instruction_set_in_use);
   module.attr("compiler") = ONNXRNN_COMPILER;
 }

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from ..models import to_torchscript
-from ..models._torchscript import without_deprecation_warnings
+from ..models._save.torchscript import without_deprecation_warnings
 from .console import show, step
 from .preparation import prepare
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from ..models._names import printable
+from ..models._read.names import printable
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 5
 

@@ -1,21 +1,20 @@
 """`onnxrnn convert`."""
 
-import contextlib
-import io
-import logging
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..models import to_torchscript
-from ..models._exporting import export_without_assumptions
-from ..models._samples import Inputs, Samples
-from ..models._torchscript import require_torchscript, without_deprecation_warnings
-from ..models._verify import Reference, Report, compare
+from ..models._save.program import accepts, export_most_general
+from ..models._save.torchscript import require_torchscript, without_deprecation_warnings
+from ..models._verify.comparison import compare
+from ..models._verify.reference import Reference
+from ..models._verify.report import Report
+from ..models._verify.samples import Samples
 from .console import show, step
 from .preparation import prepare
 
@@ -60,33 +59,13 @@ def _verify(reference: Reference, module: Callable[..., Any], samples: Samples) 
     """Also at size 1, which torch.export may rule out. The file may refuse it, but not be wrong."""
     inputs, notes = list(samples.inputs), samples.notes()
     for axis, single in samples.singles.items():
-        if _runs(module, single):
+        if accepts(module, single.values()):
             inputs.append(single)
         else:
             notes.append(
                 f"The file refuses size 1 for axis {axis}. To use it, fix it with --shape."
             )
     return compare(reference, module, inputs, notes)
-
-
-def _runs(module: Callable[..., Any], inputs: Inputs) -> bool:
-    try:
-        with torch.no_grad(), _silence():
-            module(*inputs.values())
-    except Exception:
-        return False
-    return True
-
-
-@contextlib.contextmanager
-def _silence() -> Iterator[None]:
-    """PyTorch prints a whole graph when it fails, which would bury the message."""
-    logging.disable(logging.CRITICAL)
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _write_torchscript(module: torch.nn.Module, samples: Samples, path: Path) -> Callable[..., Any]:
@@ -96,19 +75,8 @@ def _write_torchscript(module: torch.nn.Module, samples: Samples, path: Path) ->
 
 
 def _write_program(module: torch.nn.Module, samples: Samples, path: Path) -> Callable[..., Any]:
-    """Both ways to export rule out some sizes for some models, so the better one is kept."""
-    example, dynamic_shapes = samples.for_export()
-
-    def refusals(program: torch.export.ExportedProgram) -> list[int]:
-        run = program.module()
-        groups = samples.inputs, samples.singles.values()
-        return [sum(not _runs(run, inputs) for inputs in group) for group in groups]
-
-    with _silence():
-        program = torch.export.export(module, example, dynamic_shapes=dynamic_shapes)
-    if any(refused := refusals(program)):
-        with _silence(), contextlib.suppress(Exception):
-            other = export_without_assumptions(module, example, dynamic_shapes)
-            program = other if refusals(other) < refused else program
+    groups = samples.inputs, samples.singles.values()
+    trials = [[inputs.values() for inputs in group] for group in groups]
+    program = export_most_general(module, *samples.for_export(), trials)
     torch.export.save(program, path)
     return torch.export.load(path).module()

@@ -8,10 +8,10 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from ..importers._node import INPUT_ROLES, OP_TYPES
-from ..models._loading import domain_of, load_model, read_opsets, subgraphs, walk
-from ..models._signature import Port, Signature
-from ..models._tensors import dtype_name
-from ..models._translator import unsupported_operators
+from ..models._read.loading import domain_of, load_model, read_opsets, subgraphs, walk
+from ..models._read.signature import Port, Signature
+from ..models._read.tensors import dtype_name
+from ..models._translate.translator import unsupported_operators
 from .console import show
 
 _OUTPUT_ROLES = ("Y", "Y_h", "Y_c")

@@ -7,10 +7,10 @@ import torch
 from torch import fx
 
 from ..models import convert
-from ..models._loading import load_model
-from ..models._samples import Inputs, Samples, find_samples
-from ..models._signature import Signature
-from ..models._verify import Reference
+from ..models._read.loading import load_model
+from ..models._read.signature import Signature
+from ..models._verify.reference import Reference
+from ..models._verify.samples import Inputs, Samples, find_samples
 from .console import step
 
 

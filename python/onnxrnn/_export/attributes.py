@@ -4,21 +4,8 @@ from typing import Any
 
 import numpy as np
 
-# The defaults of the parameters that each activation takes: alpha, then beta.
-_DEFAULTS: dict[str, tuple[float | None, ...]] = {
-    "Affine": (1.0, 0.0),
-    "Elu": (1.0,),
-    "HardSigmoid": (0.2, 0.5),
-    "LeakyRelu": (0.01,),
-    "Relu": (),
-    "ScaledTanh": (None, None),
-    "Sigmoid": (),
-    "Softplus": (),
-    "Softsign": (),
-    "Tanh": (),
-    "ThresholdedRelu": (1.0,),
-}
-_SPELLINGS = {name.lower(): name for name in _DEFAULTS}
+from .. import _C
+
 _FLAGS = ("input_forget", "linear_before_reset")
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
@@ -31,34 +18,20 @@ def node_attributes(op_type: str, keywords: dict[str, Any]) -> dict[str, Any]:
     if clip is not None and clip <= _LARGEST_FLOAT:
         attributes["clip"] = float(clip)
 
-    spelled = keywords.get("activations") or ("Tanh,Tanh" if op_type == "RNN" else "")
-    if not spelled:
+    names = keywords.get("activations") or ""
+    if not names and op_type != "RNN":  # ONNX's default for RNN lists two, whatever the direction
         return attributes
-    names = [_SPELLINGS[name.strip().lower()] for name in spelled.split(",")]
-    if op_type == "RNN":
-        names = names[: 2 if keywords["direction"] == "bidirectional" else 1]
-    attributes["activations"] = names
-    for position, key in enumerate(("activation_alpha", "activation_beta")):
-        values = _parameters(op_type, names, position, keywords.get(key) or [])
+    keys = ("activation_alpha", "activation_beta")
+    alphas, betas = (keywords.get(key) or [] for key in keys)
+    used = _C.resolve_activations(op_type, keywords["direction"], names, alphas, betas)
+    attributes["activations"] = [name for name, _ in used]
+    for position, key in enumerate(keys):
+        takers = [(name, values[position]) for name, values in used if len(values) > position]
         if position == 0 and "clip" in attributes:
-            values = {i: _off_the_clip(names[i], value, clip) for i, value in values.items()}
-        if values:
-            attributes[key] = _as_list(op_type, len(names), values)
+            takers = [(name, _off_the_clip(name, alpha, clip)) for name, alpha in takers]
+        if takers:
+            attributes[key] = _as_list(op_type, len(used), [value for _, value in takers])
     return attributes
-
-
-def _parameters(
-    op_type: str, names: list[str], position: int, given: list[float]
-) -> dict[int, float]:
-    """The alpha or beta that the operator uses, for each index of a name that takes one."""
-    takers = [i for i, name in enumerate(names) if len(_DEFAULTS[name]) > position]
-    one_for_each_direction = op_type == "RNN" and len(given) == len(names)
-    values: dict[int, Any] = {i: _DEFAULTS[names[i]][position] for i in takers}
-    if one_for_each_direction:
-        values |= {i: given[i] for i in takers}
-    else:
-        values |= zip(takers, given, strict=False)
-    return {i: float(value) for i, value in values.items()}
 
 
 def _off_the_clip(name: str, alpha: float, clip: Any) -> float:
@@ -68,8 +41,7 @@ def _off_the_clip(name: str, alpha: float, clip: Any) -> float:
     return float(np.nextafter(np.float32(alpha), np.float32(-np.inf)))
 
 
-def _as_list(op_type: str, count: int, values: dict[int, float]) -> list[float]:
-    in_order = list(values.values())
+def _as_list(op_type: str, count: int, in_order: list[float]) -> list[float]:
     # Some runtimes index an RNN's list by direction, and some consume it in order. If only one
     # direction takes a value, repeating it serves both.
     return in_order * count if op_type == "RNN" and len(in_order) == 1 else in_order

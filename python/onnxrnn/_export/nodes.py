@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
+from .. import _C
 from .attributes import node_attributes
 from .graph import BFLOAT16, FLOAT, INT32, Graph, NoOnnxNodeError, Value
 
 Arguments = dict[str, Any]  # all of a call's, by their names in the schema
 
-# Where torch.nn keeps each of ONNX's gates.
-_TORCH_GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}
+_OP_TYPES = ("LSTM", "GRU", "RNN")
 _TORCH_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
@@ -87,7 +87,7 @@ def _torch_layer(
     `batch_first` holds the layout of the input, then that of the output.
     """
     hidden = _hidden_size(g, "weight_hh", directions[0][1])
-    rows = [gate * hidden + unit for gate in _TORCH_GATES[op_type] for unit in range(hidden)]
+    rows = [gate * hidden + unit for gate in _C.torch_gates(op_type) for unit in range(hidden)]
 
     def reordered(weights: Value) -> Value:
         return weights if op_type == "RNN" else g.take(weights, rows)
@@ -168,8 +168,8 @@ def _refuse(name: str, g: Graph, arguments: Arguments) -> NoReturn:
 
 
 TRANSLATIONS: dict[str, Callable[[Graph, Arguments], Sequence[Value]]] = {
-    **{op_type.lower(): partial(_onnx_layer, op_type) for op_type in _TORCH_GATES},
-    **{f"nn_{op_type.lower()}": partial(_nn_layer, op_type) for op_type in _TORCH_GATES},
+    **{op_type.lower(): partial(_onnx_layer, op_type) for op_type in _OP_TYPES},
+    **{f"nn_{op_type.lower()}": partial(_nn_layer, op_type) for op_type in _OP_TYPES},
     "inference_lstm": _inference_lstm,
     **{name: partial(_refuse, name) for name in ("extended_lstm", "sru")},
 }

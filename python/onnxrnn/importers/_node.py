@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from onnx import AttributeProto, NodeProto, helper
 
+from .. import _C
+
 
 class NodeCall(NamedTuple):
     """How to compute one node: `op(*tensors, **kwargs)`, with a tensor for each input name."""
@@ -18,19 +20,17 @@ class NodeCall(NamedTuple):
 
 
 class _Signature(NamedTuple):
-    gates: int
     max_inputs: int
     max_outputs: int
     flags: tuple[str, ...]  # integer attributes that the operator takes as bool
 
 
 _SIGNATURES = {
-    "LSTM": _Signature(gates=4, max_inputs=8, max_outputs=3, flags=("input_forget",)),
-    "GRU": _Signature(gates=3, max_inputs=6, max_outputs=2, flags=("linear_before_reset",)),
-    "RNN": _Signature(gates=1, max_inputs=6, max_outputs=2, flags=()),
+    "LSTM": _Signature(max_inputs=8, max_outputs=3, flags=("input_forget",)),
+    "GRU": _Signature(max_inputs=6, max_outputs=2, flags=("linear_before_reset",)),
+    "RNN": _Signature(max_inputs=6, max_outputs=2, flags=()),
 }
 OP_TYPES = tuple(_SIGNATURES)
-GATES = {op_type: signature.gates for op_type, signature in _SIGNATURES.items()}
 INPUT_ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 ONNX_DOMAINS = ("", "ai.onnx")
 
@@ -177,7 +177,7 @@ def _check_keywords(node: NodeProto, call: NodeCall) -> None:
         raise _invalid(node, f"hidden_size must not be negative, got {hidden_size}")
     directions = 2 if call.kwargs.get("direction") == "bidirectional" else 1
     x = torch.empty(1, 1, 1, dtype=torch.float32, device="meta")
-    weights = x.new_empty(directions, GATES[node.op_type], 1)
+    weights = x.new_empty(directions, _C.gates(node.op_type), 1)
     try:
         call.op(x, weights, weights, **(call.kwargs | {"hidden_size": 1}))
     except RuntimeError as error:

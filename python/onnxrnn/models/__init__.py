@@ -1,9 +1,34 @@
-"""Whole ONNX models as PyTorch modules."""
+"""Whole ONNX models as PyTorch modules.
 
-from ._convert import convert
-from ._shapes import infer_shapes
-from ._to_onnx import to_onnx
-from ._torchscript import to_torchscript
-from ._verify import verify
+The functions load on first use, so that a saved module can import `_runtime` without them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._convert import convert
+    from ._save.onnx import to_onnx
+    from ._save.torchscript import to_torchscript
+    from ._shapes import infer_shapes
+    from ._verify import verify
 
 __all__ = ["convert", "infer_shapes", "to_onnx", "to_torchscript", "verify"]
+
+_HOMES = {
+    "convert": "._convert",
+    "infer_shapes": "._shapes",
+    "to_onnx": "._save.onnx",
+    "to_torchscript": "._save.torchscript",
+    "verify": "._verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

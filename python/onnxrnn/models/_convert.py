@@ -1,17 +1,16 @@
-"""`convert`: from an ONNX model to an FX module."""
+"""`convert`: reads an ONNX model, translates it, runs the passes and assembles an FX module."""
 
 import torch
-from onnx import ModelProto, TypeProto
 from torch import fx
 
-from . import _runtime
-from ._builder import Builder
-from ._finishing import finish_model
-from ._loading import Model, load_model, read_opsets
-from ._names import Namespace
-from ._signature import Constants, InputShapes, Port, Signature
-from ._translator import Translator
-from ._values import OTHER_TYPE, Value
+from ._assemble import assemble_model
+from ._graph.builder import Builder
+from ._passes import run_passes
+from ._read.loading import Model, load_model, read_opsets
+from ._read.signature import Constants, InputShapes, Signature
+from ._translate.inputs import declare_inputs
+from ._translate.outputs import return_outputs
+from ._translate.translator import Translator
 
 
 def convert(
@@ -51,33 +50,9 @@ def convert(
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
     ):
-        return _build(proto, Signature.read(proto.graph, constants, input_shapes), trainable)
-
-
-def _build(model: ModelProto, signature: Signature, trainable: bool) -> fx.GraphModule:
-    b = Builder()
-    names = Namespace(for_arguments=True)
-    identifiers = [names.claim(port.name) for port in signature.inputs]
-    arguments = [b.graph.create_node("placeholder", name, name=name) for name in identifiers]
-    types = {info.name: info.type for info in model.graph.input}
-    inputs: dict[str, Value] = dict(signature.constants)
-    for port, argument in zip(signature.inputs, arguments, strict=True):
-        inputs[port.name] = _checked(b, port, types[port.name], argument)
-
-    translator = Translator(read_opsets(model), trainable)
-    outputs = translator.translate(b, model.graph, inputs)
-    return finish_model(b, outputs, translator.name_of, signature.to_json())
-
-
-def _checked(b: Builder, port: Port, declared: TypeProto, argument: fx.Node) -> fx.Node:
-    if declared.HasField("sequence_type"):
-        argument.meta[OTHER_TYPE] = declared
-        return argument
-    if port.dtype is None:
-        raise NotImplementedError(f"input {port.name!a} must be a numeric tensor or a sequence")
-    if port.shape is None:
-        return b.typed(argument, port.dtype, None)
-    sizes = [axis if isinstance(axis, int) else None for axis in port.shape]
-    pattern = [-1 if size is None else size for size in sizes]
-    checked = b.emit(_runtime.check_input, argument, argument.target, pattern)
-    return b.typed(checked, port.dtype, sizes)
+        signature = Signature.read(proto.graph, constants, input_shapes)
+        b, translator = Builder(), Translator(read_opsets(proto), trainable)
+        inputs = declare_inputs(b, proto.graph, signature)
+        return_outputs(b, translator.translate(b, proto.graph, inputs))
+        run_passes(b)
+        return assemble_model(b, translator.name_of, signature.to_json())

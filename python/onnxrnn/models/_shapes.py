@@ -7,7 +7,6 @@ from onnx import NodeProto
 
 from .. import _C
 from ..importers import read_node
-from ..importers._node import GATES
 
 Dimension = int | str | None
 Shape = tuple[Dimension, ...]
@@ -40,7 +39,7 @@ def infer_shapes(
     if r_shape is not None:
         r_shape = _read_shape("r_shape", r_shape)
         hidden_size = r_shape[2] if hidden_size is None else hidden_size
-        _check_r_shape(r_shape, GATES[node.op_type], direction, hidden_size)
+        _check_r_shape(r_shape, _C.gates(node.op_type), direction, hidden_size)
     elif hidden_size is None:
         raise ValueError(f"r_shape must be given, as the {node.op_type} node has no hidden_size")
     sequence, state = _C.output_shapes(

@@ -4,10 +4,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from forms import assert_agrees, assert_all_forms_agree, back_in_onnx, floats, listed, tensors
 from torch import nn
 
 import onnxrnn
+from support.forms import (
+    assert_agrees,
+    assert_all_forms_agree,
+    back_in_onnx,
+    floats,
+    listed,
+    tensors,
+)
 from support.marks import needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the exporters warn about every recurrent layer

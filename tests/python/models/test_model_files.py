@@ -5,10 +5,17 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from forms import assert_agrees, assert_all_forms_agree, back_in_onnx, floats, parse, tensors
 from onnx import helper
 
 import onnxrnn
+from support.forms import (
+    assert_agrees,
+    assert_all_forms_agree,
+    back_in_onnx,
+    floats,
+    parse,
+    tensors,
+)
 from support.onnx_models import make_graph, make_model
 
 RECURRENT = "(float[T, N, 3] x) => (y) { y = RNN<hidden_size = 4>(x, W, R) }"

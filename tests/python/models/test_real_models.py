@@ -7,7 +7,10 @@ import wave
 import numpy as np
 import pytest
 import torch
-from forms import (
+from onnx2fx import op_registry
+
+import onnxrnn
+from support.forms import (
     assert_agrees,
     calls,
     compiled,
@@ -19,9 +22,6 @@ from forms import (
     tensors,
     varying_axes,
 )
-from onnx2fx import op_registry
-
-import onnxrnn
 from support.marks import needs_torchscript
 from support.onnx_models import ort_session
 from support.processes import run_python

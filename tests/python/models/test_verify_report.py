@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from forms import floats, parse, scripted
 
 import onnxrnn
+from support.forms import floats, parse, scripted
 from support.marks import needs_torchscript
 from support.shared_data import model_names, shared_path
 

@@ -1,0 +1,1 @@
+"""The FX graph under construction, and what is known of its values."""

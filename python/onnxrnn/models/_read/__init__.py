@@ -1,0 +1,1 @@
+"""Reads a model: its file, signature, tensors and names."""

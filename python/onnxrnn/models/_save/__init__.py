@@ -1,0 +1,1 @@
+"""Writes a module as TorchScript, as an exported program or as ONNX."""

@@ -1,0 +1,75 @@
+"""Exported programs: `.pt2` files, and the way to TorchScript and ONNX."""
+
+import contextlib
+import io
+import logging
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_PACKING = frozenset({"pack_padded_sequence", "pad_packed_sequence", "_run_packed"})
+
+
+def export_without_assumptions(
+    module: nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any, **options: Any
+) -> torch.export.ExportedProgram:
+    """By default, torch.export takes for granted that no dynamic size is 0 or 1."""
+    from torch.fx.experimental import _config, symbolic_shapes  # slow to import
+
+    try:
+        with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            return torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes, **options)
+    except symbolic_shapes.GuardOnDataDependentSymNode as error:
+        if _PACKING.isdisjoint(frame.name for frame in traceback.extract_tb(error.__traceback__)):
+            raise
+        raise RuntimeError(
+            "a PackedSequence cannot be exported: give the padded batch to a layer of onnxrnn.nn, "
+            "with lengths="
+        ) from error
+
+
+def export_most_general(
+    module: nn.Module,
+    inputs: tuple[Any, ...],
+    dynamic_shapes: Any,
+    trials: Sequence[Sequence[Iterable[Tensor]]],
+) -> torch.export.ExportedProgram:
+    """Both ways to export rule out some sizes for some models, so the better one is kept.
+
+    `trials` holds groups of inputs that the program should take, the weightiest group first.
+    """
+
+    def refusals(program: torch.export.ExportedProgram) -> list[int]:
+        run = program.module()
+        return [sum(not accepts(run, each) for each in group) for group in trials]
+
+    with _silence():
+        program = torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
+    if any(refused := refusals(program)):
+        with _silence(), contextlib.suppress(Exception):
+            other = export_without_assumptions(module, inputs, dynamic_shapes)
+            program = other if refusals(other) < refused else program
+    return program
+
+
+def accepts(module: Callable[..., Any], inputs: Iterable[Tensor]) -> bool:
+    try:
+        with torch.no_grad(), _silence():
+            module(*inputs)
+    except Exception:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """PyTorch prints a whole graph when it fails, which would bury the message."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

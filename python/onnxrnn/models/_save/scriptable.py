@@ -1,0 +1,113 @@
+"""Rewrites what `torch.export` captures as an FX module that TorchScript compiles."""
+
+import operator
+import typing
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
+
+from .. import _runtime
+from .._read.names import Namespace
+from .program import export_without_assumptions
+
+_aten = torch.ops.aten
+_REPLACEMENTS: dict[Any, Any] = {
+    _aten.sym_size.int: _aten.size,
+    _aten.sym_numel.default: _aten.numel,
+    _aten.sym_stride.int: _aten.stride,
+    _aten._assert_scalar.default: torch._assert,
+    torch.sym_float: torch.ops.aten.Float,
+    torch.sym_int: torch.ops.aten.Int,
+    torch.sym_max: torch.ops.prim.max,
+    torch.sym_min: torch.ops.prim.min,
+    torch.sym_not: torch.ops.aten.__not__,
+}
+_ONLY_FOR_COMPILERS = (
+    _aten._assert_tensor_metadata.default,
+    _aten.sym_constrain_range_for_size.default,
+)
+
+
+def export_as_scriptable(module: nn.Module, inputs: tuple, dynamic_shapes: Any) -> fx.GraphModule:
+    annotations = [_annotation(value) for value in inputs]
+    # So all that export assumes about sizes is stated in the program.
+    program = export_without_assumptions(
+        module, inputs, dynamic_shapes, prefer_deferred_runtime_asserts_over_guards=True
+    )
+    exported = program.module(check_guards=False)
+
+    graph = fx.Graph()
+    names = Namespace(for_arguments=True)
+    given = program.module_call_graph[0].signature.forward_arg_names or []  # type: ignore[union-attr]
+    arguments = []
+    for position, annotation in enumerate(annotations):
+        name = names.claim(given[position] if position < len(given) else "argument")
+        arguments.append(graph.create_node("placeholder", name, name=name, type_expr=annotation))
+    tensors = [leaf for pair in zip(arguments, inputs, strict=True) for leaf in _leaves(*pair)]
+    copies = dict(zip(exported.graph.find_nodes(op="placeholder"), tensors, strict=True))
+    _check_sizes(graph, copies, program.range_constraints)
+
+    for node in exported.graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        if node.op == "output":
+            graph.output(pytree.tree_unflatten(args[0], program.call_spec.out_spec))
+        elif node.op != "placeholder" and node.target not in _ONLY_FOR_COMPILERS:
+            copies[node] = graph.create_node(node.op, _target(node), args, kwargs)
+    result = fx.GraphModule(exported, graph).train(module.training)
+    if isinstance(module, _runtime.ConvertedModule):
+        result.onnx_source = module.onnx_source  # type: ignore[assignment]
+    return result
+
+
+def _annotation(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return Tensor
+    if isinstance(value, tuple):
+        return typing.Tuple[tuple(map(_annotation, value))]  # noqa: UP006  as TorchScript reads it
+    raise TypeError(
+        f"example_inputs must hold tensors or tuples of them, got {type(value).__name__}"
+    )
+
+
+def _leaves(node: fx.Node, value: Any) -> list[fx.Node]:
+    if isinstance(value, Tensor):
+        return [node]
+    parts = (node.graph.call_function(operator.getitem, (node, i)) for i in range(len(value)))
+    return [leaf for pair in zip(parts, value, strict=True) for leaf in _leaves(*pair)]
+
+
+def _target(node: fx.Node) -> Any:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        raise RuntimeError(
+            f"the module exports with {node.target.name()}, which TorchScript cannot hold; for an "
+            "ONNX If, decide it with constants= or input_shapes="
+        )
+    if node.target in _REPLACEMENTS:
+        return _REPLACEMENTS[node.target]
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def _check_sizes(graph: fx.Graph, inputs: dict[fx.Node, fx.Node], ranges: dict[Any, Any]) -> None:
+    """Adds the checks that an exported program makes on its inputs, outside its graph."""
+    symbols: dict[Any, Any] = {}
+    for original, tensor in inputs.items():
+        shape = original.meta["val"].shape
+        sizes: list[Any] = [n if isinstance(n, int) else n.node.expr for n in shape]
+        pattern = [-1 if getattr(size, "free_symbols", None) else int(size) for size in sizes]
+        graph.call_function(_runtime.check_input, (tensor, original.name, pattern))
+        for axis in (axis for axis, fixed in enumerate(pattern) if fixed < 0):
+            size: Any = fx.Proxy(tensor).size(axis)
+            expression = sizes[axis]
+            (symbol,) = expression.free_symbols  # a Dim, or a linear function of one
+            factor, offset = int(expression.coeff(symbol)), int(expression.subs(symbol, 0))
+            root = symbols.setdefault(symbol, (size - offset) // factor)
+            holds = size == root * factor + offset
+            bounds = ranges[expression if expression in ranges else symbol]
+            bounded = size if expression in ranges else root
+            holds = holds & (bounded >= int(bounds.lower))
+            if bounds.upper < 2**62:
+                holds = holds & (bounded <= int(bounds.upper))
+            message = f"axis {axis} of input {original.name} does not fit dynamic_shapes"
+            graph.call_function(torch._assert, (holds.node, message))

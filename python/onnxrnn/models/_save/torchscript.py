@@ -1,0 +1,59 @@
+"""`to_torchscript`."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _runtime
+from .arguments import read_arguments
+from .scriptable import export_as_scriptable
+
+
+def to_torchscript(
+    module: nn.Module, example_inputs: Sequence[Any], dynamic_shapes: Any = None
+) -> "torch.jit.ScriptModule":
+    """Compile a module to TorchScript, without tracing it.
+
+    A module from `convert` that TorchScript can compile as it is, as most are, keeps all its
+    control flow and takes every size that it took before. Any other module goes through
+    `torch.export`, and the result refuses sizes that `dynamic_shapes` does not allow.
+
+    Args:
+        module: The module. The result shares its weights.
+        example_inputs: A tuple of arguments for the module: tensors, or tuples of them.
+        dynamic_shapes: As in `torch.export.export`.
+
+    Raises:
+        RuntimeError: This PyTorch has no TorchScript, or the module cannot be compiled.
+    """
+    require_torchscript()
+    inputs = read_arguments(module, example_inputs)
+
+    with without_deprecation_warnings():
+        if any(isinstance(each, _runtime.ConvertedModule) for each in module.modules()):
+            # The compiler has no one type of error. Whatever else is wrong, export reports it.
+            with suppress(Exception), torch.no_grad():
+                scripted = torch.jit.script(module)
+                scripted(*inputs)
+                return scripted
+        return torch.jit.script(export_as_scriptable(module, inputs, dynamic_shapes))
+
+
+def require_torchscript() -> None:
+    if not hasattr(torch.jit, "script"):
+        raise RuntimeError(
+            f"torch {torch.__version__} has no TorchScript, which ended with 2.15; "
+            "use torch.export and a .pt2 file instead"
+        )
+
+
+@contextmanager
+def without_deprecation_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*torch\.jit\.\w+` is deprecated")
+        warnings.filterwarnings("ignore", "The TorchScript type system doesn't support instance")
+        yield

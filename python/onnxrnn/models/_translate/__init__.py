@@ -1,0 +1,1 @@
+"""Turns ONNX nodes into calls in an FX graph."""

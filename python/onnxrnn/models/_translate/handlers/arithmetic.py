@@ -1,0 +1,133 @@
+"""Elementwise operators and softmax."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._graph.builder import Builder
+from ..._graph.operation import Operation
+from ..._graph.values import Unknown, dtype_of, shape_of
+from .registry import handles
+
+
+def _number(value: Any) -> Any:
+    """The number in a constant that broadcasting treats as one; else the value itself."""
+    return value.item() if isinstance(value, Tensor) and value.dim() == 0 else value
+
+
+@handles("Div")
+def divide(b: Builder, op: Operation) -> Any:
+    dtype = dtype_of(op.inputs[0]) or dtype_of(op.inputs[1])
+    if dtype is None:
+        raise Unknown("the type of the operands")
+    if dtype.is_floating_point:
+        return b.call(torch.div, *op.inputs)
+    return b.call(torch.div, *op.inputs, rounding_mode="trunc")
+
+
+def _root(b: Builder, op: Operation, function: Any, x: Any, *arguments: Any) -> Any:
+    """A root's slope is infinite at 0, so training on a silent spectrum would make weights NaN."""
+    if not op.trainable:
+        return b.call(function, x, *arguments)
+    is_zero = b.call(torch.eq, x, 0)
+    root = b.call(function, b.call("masked_fill", x, is_zero, 1), *arguments)
+    return b.call("masked_fill", root, is_zero, 0)
+
+
+@handles("Sqrt")
+def square_root(b: Builder, op: Operation) -> Any:
+    return _root(b, op, torch.sqrt, op.inputs[0])
+
+
+@handles("Pow")
+def power(b: Builder, op: Operation) -> Any:
+    base, exponent = op.inputs
+    dtype = dtype_of(base)
+    if dtype is not None and dtype.is_floating_point and not isinstance(base, Tensor):
+        exponent = _number(exponent)  # for a number, PyTorch has fast squares and roots
+    if isinstance(exponent, float) and 0 < exponent < 1:
+        return _root(b, op, torch.pow, base, exponent)
+    result = b.call(torch.pow, base, exponent)
+    keeps_type = isinstance(exponent, int | float) or dtype == dtype_of(exponent)
+    return result if keeps_type else b.call("to", result, base)
+
+
+@handles("Mean")
+def mean(b: Builder, op: Operation) -> Any:
+    total = functools.reduce(functools.partial(b.call, torch.add), op.inputs)
+    return b.call(torch.div, total, len(op.inputs))
+
+
+@handles("Clip")
+def clip(b: Builder, op: Operation) -> Any:
+    bounds = [op.attribute(name, op.input(i)) for i, name in enumerate(("min", "max"), 1)]
+    if all(bound is None for bound in bounds):
+        return op.inputs[0]
+    if all(bound is None or isinstance(bound, Tensor) for bound in bounds):
+        bounds = [bound if bound is None else bound.item() for bound in bounds]
+    return b.call(torch.clamp, op.inputs[0], *bounds)
+
+
+@handles("PRelu", onnx2fx_is_wrong=True)
+def prelu(b: Builder, op: Operation) -> Any:
+    x, slope = op.inputs
+    shape, slopes, dtype = shape_of(x), shape_of(slope), dtype_of(x)
+    if (
+        shape
+        and slopes is not None
+        and len(slopes) <= len(shape)
+        and dtype
+        and dtype.is_floating_point
+    ):
+        aligned = [1] * (len(shape) - len(slopes)) + list(slopes)
+        if all(size == 1 for axis, size in enumerate(aligned) if axis != 1):
+            return b.call(torch.prelu, x, b.call("reshape", slope, [-1]))
+    return b.call(torch.where, b.call(torch.lt, x, 0), b.call(torch.mul, x, slope), x)
+
+
+@handles("HardSigmoid")
+def hard_sigmoid(b: Builder, op: Operation) -> Any:
+    scaled = b.call(torch.mul, op.inputs[0], op.attribute("alpha", 0.2))
+    return b.call(torch.clamp, b.call(torch.add, scaled, op.attribute("beta", 0.5)), 0.0, 1.0)
+
+
+@handles("Selu")
+def selu(b: Builder, op: Operation) -> Any:
+    elu = b.call(F.elu, op.inputs[0], op.attribute("alpha", 1.6732631921768188))
+    return b.call(torch.mul, elu, op.attribute("gamma", 1.0507010221481323))
+
+
+@handles("Swish")
+def swish(b: Builder, op: Operation) -> Any:
+    x, alpha = op.inputs[0], op.attribute("alpha", 1.0)
+    if alpha == 1:
+        return b.call(F.silu, x)
+    return b.call(torch.mul, x, b.call(torch.sigmoid, b.call(torch.mul, x, alpha)))
+
+
+@handles("IsInf")
+def is_infinite(b: Builder, op: Operation) -> Any:
+    positive, negative = (op.attribute(f"detect_{sign}", 1) for sign in ("positive", "negative"))
+    if positive and negative:
+        return b.call(torch.isinf, op.inputs[0])
+    sought = math.inf if positive else -math.inf if negative else math.nan
+    return b.call(torch.eq, op.inputs[0], sought)
+
+
+@handles("Softmax", "LogSoftmax", "Hardmax")
+def softmax(b: Builder, op: Operation) -> Any:
+    x = op.inputs[0]
+    axis = op.attribute("axis", -1 if op.opset >= 13 else 1)
+    # Before opset 13 the operator spans all axes from this one on.
+    flattens = op.opset < 13 and axis != -1 and axis != len(shape_of(x) or ()) - 1
+    rows, axis = (b.call("flatten", x, axis), -1) if flattens else (x, axis)
+    if op.type == "Hardmax":
+        best = b.call(torch.argmax, rows, axis, True)
+        result = b.call(torch.scatter, b.call(torch.zeros_like, rows), axis, best, 1)
+    else:
+        result = b.call(torch.softmax if op.type == "Softmax" else torch.log_softmax, rows, axis)
+    return b.call("reshape_as", result, x) if flattens else result

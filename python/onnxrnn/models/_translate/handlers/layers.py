@@ -1,0 +1,93 @@
+"""Gemm, Einsum and the normalisations."""
+
+import re
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..._graph.builder import Builder
+from ..._graph.helpers import cast
+from ..._graph.operation import Operation
+from ..._graph.values import dtype_of, known_shape, shape_of
+from .registry import handles
+
+
+@handles("Gemm")
+def gemm(b: Builder, op: Operation) -> Any:
+    x, weight, bias = op.inputs[0], op.inputs[1], op.input(2)
+    alpha, beta = op.attribute("alpha", 1.0), op.attribute("beta", 1.0)
+    x = b.call("t", x) if op.attribute("transA") else x
+    weight = weight if op.attribute("transB") else b.call("t", weight)
+    if bias is not None and beta != 1:
+        bias = b.call("to", b.call(torch.mul, bias, beta), bias)
+    if alpha == 1:
+        return b.call(F.linear, x, weight, bias)
+    product = b.call("to", b.call(torch.mul, b.call(F.linear, x, weight), alpha), x)
+    return product if bias is None else b.call(torch.add, product, bias)
+
+
+@handles("Einsum")
+def einsum(b: Builder, op: Operation) -> Any:
+    equation = op.attribute("equation")
+    if not re.fullmatch(r"[A-Za-z,.> -]*", equation):
+        raise ValueError(f"equation must hold only letters, commas, ... and ->, got {equation!a}")
+    return b.call(torch.einsum, equation, op.inputs)
+
+
+@handles("BatchNormalization", onnx2fx_is_wrong=True)
+def batch_norm(b: Builder, op: Operation) -> Any:
+    if op.attribute("training_mode") or op.wants(1) or not op.attribute("spatial", 1):
+        raise NotImplementedError("only the spatial inference form is supported")
+    x = op.inputs[0]
+    scale, shift, mean, variance = (cast(b, v, dtype_of(x) or torch.float32) for v in op.inputs[1:])
+    return b.call(F.batch_norm, x, mean, variance, scale, shift, eps=op.attribute("epsilon", 1e-5))
+
+
+@handles("InstanceNormalization")
+def instance_norm(b: Builder, op: Operation) -> Any:
+    x, scale, shift = op.inputs
+    groups = b.axis_size(scale, 0)
+    return b.call(torch.group_norm, x, groups, scale, shift, op.attribute("epsilon", 1e-5))
+
+
+@handles("GroupNormalization")
+def group_norm(b: Builder, op: Operation) -> Any:
+    x, *affine = op.inputs
+    groups = op.attribute("num_groups")
+    if op.opset < 21:  # one scale and shift for each group, not each channel
+        channels = b.floor_divide(b.axis_size(x, 1), b.axis_size(affine[0], 0))
+        affine = [b.call("repeat_interleave", each, channels) for each in affine]
+    return b.call(torch.group_norm, x, groups, *affine, op.attribute("epsilon", 1e-5))
+
+
+@handles("LayerNormalization", "RMSNormalization")
+def layer_norm(b: Builder, op: Operation) -> Any:
+    x, scale, shift = op.inputs[0], op.inputs[1], op.input(2)
+    axis, epsilon = op.attribute("axis", -1), op.attribute("epsilon", 1e-5)
+    if axis >= 0:
+        axis -= len(known_shape(x))
+    sizes = [b.axis_size(x, each) for each in range(axis, 0)]
+    if op.type == "RMSNormalization":
+        return b.call(torch.mul, b.call(torch.rms_norm, x, sizes, None, epsilon), scale)
+
+    if all(each is None or shape_of(each) == tuple(sizes) for each in (scale, shift)):
+        results = [b.call(torch.layer_norm, x, sizes, scale, shift, epsilon)]
+    else:
+        scaled = b.call(torch.mul, b.call(torch.layer_norm, x, sizes, None, None, epsilon), scale)
+        results = [scaled if shift is None else b.call(torch.add, scaled, shift)]
+    if len(op.node.output) > 1:
+        wide, axes = cast(b, x, torch.float32), list(range(axis, 0))
+        variance = b.call(torch.var, wide, axes, False, True)
+        results.append(b.call(torch.mean, wide, axes, True))
+        results.append(b.call(torch.rsqrt, b.call(torch.add, variance, epsilon)))
+    return results
+
+
+@handles("LpNormalization")
+def lp_norm(b: Builder, op: Operation) -> Any:
+    x = op.inputs[0]
+    norm = b.call(
+        torch.linalg.vector_norm, x, op.attribute("p", 2), [op.attribute("axis", -1)], True
+    )
+    return b.call(torch.div, x, b.call("masked_fill", norm, b.call(torch.eq, norm, 0), 1))

@@ -1,0 +1,216 @@
+"""Walks an ONNX graph, folding what is constant and writing FX nodes for the rest."""
+
+from collections import ChainMap, Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+from onnx import GraphProto, NodeProto, TypeProto
+from torch import Tensor, fx, nn
+
+from .._graph.builder import Builder
+from .._graph.operation import Operation
+from .._graph.values import INITIAL, Scope, Unknown, Value, initial_of
+from .._read.loading import domain_of, nodes_in_order, subgraphs
+from .._read.names import describe
+from .._read.tensors import from_proto, from_sparse_proto
+from . import function_bodies, onnx2fx, size_arithmetic
+from .control_flow import CONTROL_FLOW
+from .handlers import HANDLERS, WRONG_IN_ONNX2FX
+from .loop_lists import join_lists_in_loops
+from .type_inference import TypeInference, is_fully_known, least_bytes
+from .weights import Weights
+
+MAX_FOLDED_BYTES = 256 * 2**20  # one constant
+MAX_FOLDED_BYTES_IN_ALL = 2 * 2**30
+_ALWAYS_FOLDED_BYTES = 1024  # shapes and axes must fold however much has been spent
+
+_RANDOM = frozenset(
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()  # noqa: SIM905
+)
+_OWN = frozenset({"Constant", "Shape", "Size", *CONTROL_FLOW, *HANDLERS})
+
+
+def unsupported_operators(nodes: list[NodeProto], opsets: dict[str, int]) -> Counter[str]:
+    return Counter(
+        f"{domain_of(node)}.{node.op_type}".lstrip(".")
+        for node in nodes
+        if not _is_supported(node, opsets)
+    )
+
+
+def _is_supported(node: NodeProto, opsets: dict[str, int]) -> bool:
+    if domain_of(node) == "" and node.op_type in _OWN:
+        return True
+    return _can_import(node, opsets) or function_bodies.is_defined(node, opsets[""])
+
+
+def _can_import(node: NodeProto, opsets: dict[str, int]) -> bool:
+    return (
+        onnx2fx.has_handler(node, opsets)
+        and not any(subgraphs(node))
+        and not (domain_of(node) == "" and node.op_type in WRONG_IN_ONNX2FX)
+    )
+
+
+class _NodeError(Exception):
+    """Marks an error that already names its node."""
+
+
+class _InvalidNode(_NodeError, ValueError):
+    pass
+
+
+class _UnsupportedNode(_NodeError, NotImplementedError):
+    pass
+
+
+class Translator:
+    def __init__(self, opsets: dict[str, int], trainable: bool) -> None:
+        self.opsets = opsets
+        self.rank_changing_loops: set[bytes] = set()
+        self._weights = Weights() if trainable else None
+        self._inference = TypeInference(opsets)
+        self._importer = onnx2fx.Importer(opsets)
+        self._names: dict[int, tuple[str, Tensor]] = {}  # holding the tensor keeps its id its own
+        self._folded_bytes = 0
+
+    def translate(
+        self, b: Builder, graph: GraphProto, inputs: dict[str, Value], outer: Scope | None = None
+    ) -> list[Value]:
+        """Adds the graph to the builder, and returns its outputs."""
+        scope: Scope = ChainMap() if outer is None else outer.new_child()
+        for tensor in graph.initializer:
+            self._store(scope, tensor.name, from_proto(tensor))
+        for sparse in graph.sparse_initializer:
+            self._store(scope, sparse.values.name, from_sparse_proto(sparse, MAX_FOLDED_BYTES))
+        for name, value in inputs.items():
+            self._bind(scope, name, value)
+        for node in nodes_in_order(join_lists_in_loops(graph)):
+            try:
+                self._translate_node(b, node, scope)
+            except _NodeError:
+                raise
+            except NotImplementedError as error:
+                raise _UnsupportedNode(_naming(node, error)) from error
+            except Exception as error:
+                raise _InvalidNode(_naming(node, error)) from error
+        return [self.as_trained(b, _look_up(scope, output.name)) for output in graph.output]
+
+    def as_trained(self, b: Builder, value: Any) -> Any:
+        return self._weights.trained(b, value) if self._weights else value
+
+    def name_of(self, tensor: Tensor) -> str:
+        if self._weights and isinstance(tensor, nn.Parameter):
+            tensor = self._weights.origin(tensor)
+        return self._names.get(id(tensor), ("constant",))[0]
+
+    def _bind(self, scope: Scope, name: str, value: Value) -> None:
+        scope[name] = value
+        if isinstance(value, Tensor):
+            self._names.setdefault(id(value), (name, value))
+
+    def _store(self, scope: Scope, name: str, tensor: Tensor) -> None:
+        self._bind(scope, name, tensor)
+        if self._weights:
+            self._weights.note_stored(tensor)
+
+    def _translate_node(self, b: Builder, node: NodeProto, scope: Scope) -> None:
+        inputs = [_look_up(scope, name) if name else None for name in node.input]
+        op = Operation(node, self.opsets[""], inputs, trainable=self._weights is not None)
+        is_standard = domain_of(node) == ""
+        if is_standard and op.type == "Constant":
+            self._store(scope, node.output[0], _read_constant(op))
+            return
+        if self._weights:
+            op = replace(op, inputs=self._weights.inputs_for(b, node, inputs))
+        if is_standard and op.type in CONTROL_FLOW:
+            results = CONTROL_FLOW[op.type](self, b, op, scope)
+        else:
+            results = self._compute(b, op)
+            self._track_initial_values(b, op, results)
+        for position, name in enumerate(node.output):
+            if name:
+                self._bind(scope, name, results[position])
+
+    def _compute(self, b: Builder, op: Operation) -> list[Any]:
+        op = replace(op, inferred=self._inference.infer(op.node, op.inputs))
+        results = size_arithmetic.compute(b, op) if domain_of(op.node) == "" else None
+        if results is None:
+            b.folding = self._may_fold(b, op)
+            results = self._handle(b, op)
+            b.folding = True
+        results = results if isinstance(results, list) else [results]
+        for result, inferred in zip(results, op.inferred, strict=False):
+            self._inference.record(b, result, inferred)
+        return results
+
+    def _handle(self, b: Builder, op: Operation) -> Any:
+        domain = domain_of(op.node)
+        problem = (
+            f"this operator is not supported (domain {domain!a}, opset {self.opsets.get(domain)})"
+        )
+        if domain == "" and op.type in HANDLERS:
+            try:
+                return HANDLERS[op.type](b, op)
+            except Unknown as unknown:
+                problem = f"{unknown} must be known; fix it with constants= or input_shapes="
+        if _can_import(op.node, self.opsets):
+            return self._importer.convert(b, op)
+        if not function_bodies.is_defined(op.node, op.opset):
+            raise NotImplementedError(problem)
+        types = [None if x is None else self._inference.type_of(x) for x in op.inputs]
+        graph = function_bodies.expand(op.node, op.opset, [each or TypeProto() for each in types])
+        given = zip(graph.input, (x for x in op.inputs if x is not None), strict=True)
+        b.folding = True  # decided for each node of the definition
+        try:
+            return op.with_blanks(self.translate(b, graph, {info.name: x for info, x in given}))
+        except _NodeError as error:  # it names a node that is not in the model
+            raise error.__cause__ or error from None
+
+    def _may_fold(self, b: Builder, op: Operation) -> bool:
+        if op.type in _RANDOM:
+            return False
+        wanted = [each for each, name in zip(op.inferred, op.node.output, strict=True) if name]
+        size = sum(least_bytes(each) or 0 for each in wanted)
+        if not b.folds(op.inputs):  # a handler may still fold its own small tables
+            return size <= MAX_FOLDED_BYTES
+        budget = min(MAX_FOLDED_BYTES, MAX_FOLDED_BYTES_IN_ALL - self._folded_bytes)
+        if size > max(budget, _ALWAYS_FOLDED_BYTES) or not all(map(is_fully_known, wanted)):
+            return False
+        self._folded_bytes += size
+        return True
+
+    def _track_initial_values(self, b: Builder, op: Operation, results: list[Any]) -> None:
+        """Folds a node on weights as well, for the users that must not be trained through."""
+        if not self._weights or b.folds(op.inputs):
+            return
+        initials = [initial_of(value) for value in op.inputs]
+        if all(a is None or c is not None for a, c in zip(op.inputs, initials, strict=True)):
+            folded = self._compute(b, replace(op, inputs=initials))
+            for result, initial in zip(results, folded, strict=False):
+                if isinstance(result, fx.Node) and isinstance(initial, Tensor):
+                    result.meta[INITIAL] = initial
+
+
+def _look_up(scope: Scope, name: str) -> Value:
+    if name not in scope:
+        raise ValueError(f"nothing in the model gives the value {name!a}")
+    return scope[name]
+
+
+def _naming(node: NodeProto, error: Exception) -> str:
+    message = str(error)
+    return message if message.startswith(f"{node.op_type} node") else f"{describe(node)}: {message}"
+
+
+def _read_constant(op: Operation) -> Tensor:
+    (name,) = (attribute.name for attribute in op.node.attribute)
+    value = op.attribute(name)
+    if name == "value":
+        return from_proto(value)
+    if name == "sparse_value":
+        return from_sparse_proto(value, MAX_FOLDED_BYTES)
+    if name not in ("value_int", "value_ints", "value_float", "value_floats"):
+        raise NotImplementedError(f"constants given by {name!a} are not supported")
+    return torch.tensor(value, dtype=torch.float32 if "float" in name else torch.int64)
