@@ -41,7 +41,7 @@ def test_numerical_tests_pass_on(name, request):
         pytest.skip(f"this run is itself on {name}")
     if order.index(name) > order.index(in_use):
         pytest.skip(f"{name} is not available")
-    files = [request.path.parent / file for file in NUMERICAL_TEST_FILES]
+    files = [request.path.parents[1] / file for file in NUMERICAL_TEST_FILES]
     assert " passed" in run_python(
         "-c", RERUN, name, *files, ATEN_CPU_CAPABILITY=CAPABILITIES[name]
     )
