@@ -20,6 +20,7 @@ import onnxrnn
 from onnxrnn._cli.bench import measure
 from onnxrnn.models._read.signature import Signature
 from onnxrnn.models._verify.reference import Reference
+from onnxrnn.models._verify.traits import Traits
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 
@@ -74,9 +75,11 @@ def calls_for(path, options):
         if not report:
             sys.exit(f"{path.stem}, {name}: {report}")
 
-    reference = Reference(path, signature, threads=1)
+    reference = Reference(
+        path, signature, Traits.read(onnx.load(path).graph), threads=1, as_shipped=True
+    )
     calls = {name: partial(form, *inputs) for name, form in forms.items()}
-    return calls | {RUNTIME: partial(reference.session.run, None, reference.feeds(named))}
+    return calls | {RUNTIME: reference.in_this_process(named)}
 
 
 def as_table(times):

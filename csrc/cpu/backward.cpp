@@ -27,13 +27,15 @@ struct Reversed {
 template <class T>
 class BackwardJob : public Job<T> {
   using Base = Job<T>;
-  using Base::batch_rows_, Base::cell_, Base::crew_, Base::kernels_, Base::lanes_, Base::plane_row_,
-      Base::sizes_, Base::spec_, Base::views_, Base::width_;
+  using Base::batch_rows_, Base::cell_, Base::crew_, Base::has_long_steps_, Base::interruption_,
+      Base::kernels_, Base::lanes_, Base::plane_row_, Base::sizes_, Base::spec_, Base::views_,
+      Base::width_;
 
  public:
   BackwardJob(const Problem& problem, const Views& gradients, const Machine& machine,
-              const Schedule& schedule, int direction, int parts, Scratch& scratch)
-      : Base(problem, machine, direction, schedule.rows, parts, scratch),
+              const Schedule& schedule, int direction, int parts, Scratch& scratch,
+              Interruption& interruption)
+      : Base(problem, machine, direction, schedule.rows, parts, scratch, interruption),
         gradients_(gradients[direction]),
         chunk_rows_(std::min(kChunkRows, schedule.real_steps)),
         slot_row_(stride_for<T>(spec_.slots * width_)),
@@ -67,6 +69,7 @@ class BackwardJob : public Job<T> {
       for (int64_t end = batch.steps(); end > 0;) {
         const Chunk chunk = chunk_at(batch, end, /*onward=*/false, chunk_rows_);
         run_chunk(batch, chunk, member);
+        if (interruption_.requested()) return;
         end = chunk.steps.begin;
       }
       member.phase([&](int part) { finish(batch, part); });
@@ -109,7 +112,7 @@ class BackwardJob : public Job<T> {
   void pack_weights(const Reversed<T>& product, int part) const {
     const Range columns = Base::share_of(product.columns, part);
     if (product.weights == nullptr || columns.size() == 0) return;
-    for (int i = 0; i < product.spec->gates.count; ++i) {
+    for (int i = 0; i < product.spec->gates.count && !interruption_.requested(); ++i) {
       const View gate = Base::gate_of(views_, product.spec->matrix, product.spec->gates[i]);
       T* const target =
           product.weights + columns.begin / lanes_ * product.weight_panel + i * width_ * lanes_;
@@ -127,17 +130,19 @@ class BackwardJob : public Job<T> {
                      int64_t target_row, bool accumulate, bool last_first) const {
     if (product.weights == nullptr || own.units.size() == 0) return;
     for (int64_t row = own.rows.begin; row < own.rows.end; row += kMaxRows) {
-      kernels_.multiply({.a = slots + row * slot_row_ + product.spec->first_slot * width_,
-                         .a_row = slot_row_,
-                         .b = product.weights + own.units.begin / lanes_ * product.weight_panel,
-                         .b_panel = product.weight_panel,
-                         .c = target + row * target_row + own.units.begin,
-                         .c_row = target_row,
-                         .rows = std::min(kMaxRows, own.rows.end - row),
-                         .columns = Base::whole_vectors(own.units.size()),
-                         .depth = product.depth,
-                         .accumulate = accumulate,
-                         .last_first = last_first});
+      Base::in_pieces(own.units, [&](Range units) {
+        kernels_.multiply({.a = slots + row * slot_row_ + product.spec->first_slot * width_,
+                           .a_row = slot_row_,
+                           .b = product.weights + units.begin / lanes_ * product.weight_panel,
+                           .b_panel = product.weight_panel,
+                           .c = target + row * target_row + units.begin,
+                           .c_row = target_row,
+                           .rows = std::min(kMaxRows, own.rows.end - row),
+                           .columns = Base::whole_vectors(units.size()),
+                           .depth = product.depth,
+                           .accumulate = accumulate,
+                           .last_first = last_first});
+      });
     }
   }
 
@@ -172,6 +177,7 @@ class BackwardJob : public Job<T> {
     Moment now{.slots = slots_ + chunk.rows * slot_row_};
     Moment pending = now;
     for (now.time = chunk.steps.end - 1; now.time >= chunk.steps.begin; --now.time) {
+      if (has_long_steps_ && interruption_.requested()) return;
       now.rows = batch.running_at(now.time);
       now.slots -= now.rows * slot_row_;
       for (int stage = spec_.stages.count - 1; stage >= 0; --stage) {
@@ -270,6 +276,7 @@ class BackwardJob : public Job<T> {
       const View gate = Base::gate_of(gradients_, product.spec->matrix, product.spec->gates[i]);
       T* const slot = slots_ + (product.spec->first_slot + i) * width_;
       for (int64_t unit = units.begin; unit < units.end; unit += kStripUnits) {
+        if (interruption_.requested()) return;
         const int64_t count = std::min(kStripUnits, units.end - unit);
         // Panels that adjoin make a plain transposition.
         kernels_.pack({View{slot + unit, kElementTypeOf<T>, 0, 1, slot_row_}, count, rows, strip,
@@ -318,12 +325,14 @@ void backward_as(const Problem& problem, const Views& gradients, const Machine& 
   const Schedule schedule(problem, scratch);
   if (schedule.real_steps == 0) return;
   const Sharing sharing = share_backward(problem, schedule.real_steps, machine.threads);
+  Interruption interruption(is_long(problem, schedule.real_steps) ? machine.check : nullptr);
   std::vector<BackwardJob<T>> jobs;
   jobs.reserve(problem.layer.directions());
   for (int direction = 0; direction < problem.layer.directions(); ++direction) {
-    jobs.emplace_back(problem, gradients, machine, schedule, direction, sharing.parts, scratch);
+    jobs.emplace_back(problem, gradients, machine, schedule, direction, sharing.parts, scratch,
+                      interruption);
   }
-  run_jobs(jobs, sharing, machine);
+  run_jobs(jobs, sharing, machine, interruption);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <functional>
 #include <span>
 
+#include "core/interruption.h"
 #include "core/layer.h"
 #include "core/shape.h"
 #include "cpu/kernels/kernels.h"
@@ -21,6 +22,7 @@ struct Machine {
   int threads;
   // Calls work(0) to work(count - 1), each once, on as many or as few threads as it likes.
   void (*run)(int count, const std::function<void(int)>& work);
+  InterruptCheck check = nullptr;
 };
 
 struct Problem {

@@ -12,18 +12,24 @@ namespace onnxrnn::cpu {
 // slow a decaying state many times over. Then the caller's mode returns.
 class KernelFloatMode {
  public:
-  KernelFloatMode() : callers_(read()) { write(kOurs); }
+  KernelFloatMode() : KernelFloatMode(kOurs) {}
+  // The processor's usual mode instead, for the host's code that runs in the middle of a call.
+  static KernelFloatMode suspended() { return KernelFloatMode(kUsual); }
   ~KernelFloatMode() { write(callers_); }
   KernelFloatMode(const KernelFloatMode&) = delete;
   KernelFloatMode& operator=(const KernelFloatMode&) = delete;
 
  private:
+  explicit KernelFloatMode(uint64_t mode) : callers_(read()) { write(mode); }
+
 #if defined(__x86_64__)
   static constexpr uint64_t kOurs = 0x9fc0;  // MXCSR: FTZ, DAZ, every exception masked
+  static constexpr uint64_t kUsual = 0x1f80;
   static uint64_t read() { return _mm_getcsr(); }
   static void write(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
 #elif defined(__aarch64__)
   static constexpr uint64_t kOurs = uint64_t{1} << 24;  // FPCR: FZ
+  static constexpr uint64_t kUsual = 0;
   static uint64_t read() {
     uint64_t mode = 0;
     asm volatile("mrs %0, fpcr" : "=r"(mode));
@@ -32,6 +38,7 @@ class KernelFloatMode {
   static void write(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
 #else
   static constexpr uint64_t kOurs = 0;
+  static constexpr uint64_t kUsual = 0;
   static uint64_t read() { return 0; }
   static void write(uint64_t /*mode*/) {}
 #endif

@@ -15,15 +15,15 @@ constexpr int64_t kChunkRows = 128;
 template <class T>
 class ForwardJob : public Job<T> {
   using Base = Job<T>;
-  using Base::batch_rows_, Base::cell_, Base::crew_, Base::kernels_, Base::lanes_, Base::plane_row_,
-      Base::sizes_, Base::spec_, Base::views_;
+  using Base::batch_rows_, Base::cell_, Base::crew_, Base::has_long_steps_, Base::interruption_,
+      Base::kernels_, Base::lanes_, Base::plane_row_, Base::sizes_, Base::spec_, Base::views_;
 
  public:
   // `rows` are every `groups`th of the schedule, from number `group` on.
   ForwardJob(const Problem& problem, const Machine& machine, const Schedule& schedule,
              int direction, std::span<const Row> rows, int group, const Sharing& sharing,
-             Scratch& scratch)
-      : Base(problem, machine, direction, rows, sharing.parts, scratch),
+             Scratch& scratch, Interruption& interruption)
+      : Base(problem, machine, direction, rows, sharing.parts, scratch, interruption),
         group_(group),
         groups_(sharing.groups),
         chunk_rows_(std::min(std::max(kChunkRows, batch_rows_),
@@ -64,6 +64,7 @@ class ForwardJob : public Job<T> {
           gather(batch, chunk, part);
         });
         run_chunk(batch, chunk, step, member);
+        if (interruption_.requested()) return;
       } while (chunk.steps.end < batch.steps());
       member.phase([&](int part) { finish(batch, part); });
     }
@@ -91,9 +92,12 @@ class ForwardJob : public Job<T> {
     if (first_batch) {
       Base::fill_constants(part);
       for (int stage = 0; stage < spec_.stages.count; ++stage) {
-        stages_[stage].pack(share_of(Base::units_of(stage), part));
+        Base::in_pieces(share_of(Base::units_of(stage), part),
+                        [&](Range units) { stages_[stage].pack(units); });
       }
-      if (!packs_as_it_goes_) input_.pack(share_of(sizes_.hidden, part));
+      if (!packs_as_it_goes_) {
+        Base::in_pieces(share_of(sizes_.hidden, part), [&](Range units) { input_.pack(units); });
+      }
     }
     const Range rows = piece_of(batch.count, part, crew_.parts());
     Base::load_state(views_[kInitialH], batch, rows, sizes_.output, Base::plane(kHidden));
@@ -119,11 +123,14 @@ class ForwardJob : public Job<T> {
       return Rows<T>{inputs_ + unit * input_.gates(), input_row_};
     };
     if (!packs_as_it_goes_) {
-      return input_.multiply(units, {x_, x_row_}, rows, results(units.begin), true);
+      return Base::in_pieces(units, [&](Range piece) {
+        input_.multiply(piece, {x_, x_row_}, rows, results(piece.begin), true);
+      });
     }
     // Each strip of W is packed over the one before, and so never leaves the cache.
     const int64_t strip = kernels_.tile_vectors * lanes_;
-    for (int64_t unit = units.begin; unit < units.end; unit += strip) {
+    for (int64_t unit = units.begin; unit < units.end && !interruption_.requested();
+         unit += strip) {
       const Weights<T> weights = input_.moved(unit, units.begin);
       const Range first{0, std::min(strip, units.end - unit)};
       weights.pack(first);
@@ -135,6 +142,7 @@ class ForwardJob : public Job<T> {
                  Crew::Member& member) const {
     step.inputs = inputs_;
     for (int64_t time = chunk.steps.begin; time < chunk.steps.end; ++time) {
+      if (has_long_steps_ && interruption_.requested()) return;
       step.rows = batch.running_at(time);
       step.records = Base::records_at(batch, time);
       for (int stage = 0; stage < spec_.stages.count; ++stage) {
@@ -184,6 +192,7 @@ class ForwardJob : public Job<T> {
     // Odd steps walk the weights backward, and so start with those that are still in cache.
     const bool last_first = time % 2 == 1;
     for (int64_t turn = 0; turn < blocks; ++turn) {
+      if (has_long_steps_ && interruption_.requested()) return;
       step.first_unit = units.begin + (last_first ? blocks - 1 - turn : turn) * block_units;
       step.end_unit = std::min(step.first_unit + block_units, units.end);
       weights.multiply({step.first_unit, step.end_unit},
@@ -253,16 +262,17 @@ void forward_as(const Problem& problem, const Machine& machine) {
   const Schedule schedule(problem, scratch);
   const Sharing sharing =
       share_forward(problem, schedule.real_steps, kernels_of<T>(machine).lanes, machine.threads);
+  Interruption interruption(is_long(problem, schedule.real_steps) ? machine.check : nullptr);
   std::vector<ForwardJob<T>> jobs;
   jobs.reserve(static_cast<size_t>(problem.layer.directions()) * sharing.groups);
   for (int direction = 0; direction < problem.layer.directions(); ++direction) {
     for (int group = 0; group < sharing.groups; ++group) {
       jobs.emplace_back(problem, machine, schedule, direction,
                         deal(schedule.rows, group, sharing.groups, scratch), group, sharing,
-                        scratch);
+                        scratch, interruption);
     }
   }
-  run_jobs(jobs, sharing, machine);
+  run_jobs(jobs, sharing, machine, interruption);
 }
 
 }  // namespace

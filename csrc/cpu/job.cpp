@@ -59,10 +59,25 @@ Schedule::Schedule(const Problem& problem, Scratch& scratch) {
   rows = sorted;
 }
 
+void run_watched(int workers, const std::function<void(int)>& work, const Machine& machine,
+                 Interruption& interruption) {
+  std::atomic<int> running = 0;
+  machine.run(workers, [&](int worker) {
+    ++running;
+    work(worker);
+    --running;
+    while (interruption.on_calling_thread() && running > 0 && !interruption.requested()) {
+      std::this_thread::yield();
+    }
+  });
+}
+
 template <class T>
 Job<T>::Job(const Problem& problem, const Machine& machine, int direction,
-            std::span<const Row> rows, int parts, Scratch& scratch)
-    : layer_(problem.layer),
+            std::span<const Row> rows, int parts, Scratch& scratch, Interruption& interruption)
+    : interruption_(interruption),
+      has_long_steps_(problem.sizes.hidden >= 512),
+      layer_(problem.layer),
       sizes_(problem.sizes),
       views_(problem.views[direction]),
       kernels_(kernels_of<T>(machine)),

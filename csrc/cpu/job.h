@@ -125,7 +125,7 @@ class Job {
 
  protected:
   Job(const Problem& problem, const Machine& machine, int direction, std::span<const Row> rows,
-      int parts, Scratch& scratch);
+      int parts, Scratch& scratch, Interruption& interruption);
 
   // How many units a stage's pointwise part has, and how deep its product is.
   int64_t units_of(int stage) const {
@@ -164,6 +164,17 @@ class Job {
             .buffer_vector = lanes_};
   }
 
+  // Calls work on the whole range; on pieces of a very wide one, until the call is interrupted.
+  template <class Work>
+  void in_pieces(Range range, const Work& work) const {
+    constexpr int64_t kPiece = 384;  // a multiple of every tile's width
+    if (!interruption_.watched() || range.size() <= 3 * kPiece) return work(range);
+    for (int64_t first = range.begin; first < range.end; first += kPiece) {
+      if (first > range.begin && interruption_.requested()) return;
+      work(Range{first, std::min(first + kPiece, range.end)});
+    }
+  }
+
   T* plane(int index) const { return planes_ + index * batch_rows_ * plane_row_; }
   // Fills some rows of a plane from a state, or with zeros when there is none.
   void load_state(const View& state, const Batch& batch, Range rows, int64_t columns,
@@ -176,6 +187,8 @@ class Job {
     return records_ + (step * sizes_.batch + batch.first) * record_size_;
   }
 
+  Interruption& interruption_;
+  const bool has_long_steps_;  // so that reading the clock in each costs nothing
   const Layer& layer_;
   const Sizes<int64_t> sizes_;
   const std::array<View, kOperands>& views_;
@@ -196,9 +209,14 @@ class Job {
   T* records_ = nullptr;
 };
 
+// Only the calling thread can learn of an interruption, so it watches until the others have ended.
+void run_watched(int workers, const std::function<void(int)>& work, const Machine& machine,
+                 Interruption& interruption);
+
 // Runs every part of every job. Jobs come direction by direction.
 template <class SomeJob>
-void run_jobs(const std::vector<SomeJob>& jobs, const Sharing& sharing, const Machine& machine) {
+void run_jobs(const std::vector<SomeJob>& jobs, const Sharing& sharing, const Machine& machine,
+              Interruption& interruption) {
   const int together = sharing.groups * (sharing.directions_apart ? 2 : 1);
   const auto work = [&](int worker) {
     const KernelFloatMode mode;
@@ -207,7 +225,14 @@ void run_jobs(const std::vector<SomeJob>& jobs, const Sharing& sharing, const Ma
     }
   };
   const int workers = together * sharing.parts;
-  workers == 1 ? work(0) : machine.run(workers, std::cref(work));
+  if (workers == 1) {
+    work(0);
+  } else if (interruption.watched()) {
+    run_watched(workers, std::cref(work), machine, interruption);
+  } else {
+    machine.run(workers, std::cref(work));
+  }
+  interruption.throw_if_requested();
 }
 
 }  // namespace onnxrnn::cpu

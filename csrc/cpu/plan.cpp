@@ -97,6 +97,14 @@ Sharing share_backward(const Problem& problem, int64_t real_steps, int threads) 
   return sharing;
 }
 
+bool is_long(const Problem& problem, int64_t real_steps) {
+  // A step also takes some time however little it computes.
+  constexpr double kLongWork = 100e6;
+  constexpr double kWorkOfStep = 5'000;
+  const double steps = static_cast<double>(real_steps);
+  return Load(problem, real_steps).total + steps * kWorkOfStep > kLongWork;
+}
+
 bool worth_packing(const View& weights, int64_t depth, int64_t rows, int64_t passes,
                    int64_t lanes) {
   if (weights.column != 1 || depth < lanes) return true;  // the dot kernel cannot read these

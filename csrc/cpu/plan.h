@@ -24,6 +24,9 @@ Sharing share_forward(const Problem& problem, int64_t real_steps, int64_t lanes,
 // Has one group: weight gradients are summed over sequences in one order, whatever the threads.
 Sharing share_backward(const Problem& problem, int64_t real_steps, int threads);
 
+// Whether a call takes long enough for an interruption to matter.
+bool is_long(const Problem& problem, int64_t real_steps);
+
 // Whether packing `weights` pays when they multiply `rows` rows, `passes` times. This changes the
 // order of summation, so it never depends on the threads.
 bool worth_packing(const View& weights, int64_t depth, int64_t rows, int64_t passes, int64_t lanes);

@@ -24,6 +24,8 @@ constexpr bool kPooled = true;
 // Slabs are whole huge pages, which spread packed weights evenly over the L2's sets.
 constexpr size_t kSlabAlignment = kPooled ? kHugePage : kLine;
 
+}  // namespace
+
 struct Slab {
   struct Release {
     void operator()(std::byte* bytes) const {
@@ -41,9 +43,17 @@ struct Slab {
   }
 };
 
+namespace {
+
 std::vector<Slab>& thread_slabs() {
   thread_local std::vector<Slab> slabs;
   return slabs;
+}
+
+size_t total_size(const std::vector<Slab>& slabs) {
+  size_t total = 0;
+  for (const Slab& slab : slabs) total += slab.size;
+  return total;
 }
 
 size_t round_up(size_t size, size_t multiple) {
@@ -61,32 +71,31 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #endif
 }
 
+Scratch::Scratch() : slabs_(std::move(thread_slabs())) {}
+
 Scratch::~Scratch() {
-  std::vector<Slab>& slabs = thread_slabs();
-  if (!kPooled || kept_bytes() > kMaxKeptScratch) slabs.clear();
-  for (Slab& slab : slabs) slab.used = 0;
+  if (!kPooled || total_size(slabs_) > kMaxKeptScratch) return;
+  for (Slab& slab : slabs_) slab.used = 0;
+  thread_slabs() = std::move(slabs_);
 }
 
 size_t Scratch::kept_bytes() {
-  size_t total = 0;
-  for (const Slab& slab : thread_slabs()) total += slab.size;
-  return total;
+  return total_size(thread_slabs());
 }
 
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static): arrays die with the object
 void* Scratch::take_bytes(size_t bytes, std::initializer_list<int64_t> extents) {
   for (const int64_t extent : extents) {
     if (__builtin_mul_overflow(bytes, extent, &bytes) || bytes > SIZE_MAX / 4) {
       throw std::bad_alloc();
     }
   }
-  std::vector<Slab>& slabs = thread_slabs();
-  if (!kPooled) return slabs.emplace_back(bytes).bytes.get();
+  if (!kPooled) return slabs_.emplace_back(bytes).bytes.get();
 
   bytes = round_up(std::max(bytes, size_t{1}), kLine);
-  const auto roomy =
-      std::ranges::find_if(slabs, [&](const Slab& slab) { return slab.size - slab.used >= bytes; });
-  Slab& slab = roomy != slabs.end() ? *roomy : slabs.emplace_back(round_up(bytes, kSlabAlignment));
+  const auto roomy = std::ranges::find_if(
+      slabs_, [&](const Slab& slab) { return slab.size - slab.used >= bytes; });
+  Slab& slab =
+      roomy != slabs_.end() ? *roomy : slabs_.emplace_back(round_up(bytes, kSlabAlignment));
   slab.used += bytes;
   return slab.bytes.get() + slab.used - bytes;
 }

@@ -3,17 +3,21 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <vector>
 
 namespace onnxrnn::cpu {
 
 // The most that a calling thread keeps between calls.
 inline constexpr size_t kMaxKeptScratch = size_t{64} << 20;
 
+struct Slab;
+
 // One call's uninitialised working memory. Its pages, never its contents, serve the thread's next
-// call, because a fresh page costs a fault. A thread has one Scratch at a time.
+// call, because a fresh page costs a fault. One that is made while another lives, as by a signal
+// handler, starts with no pages.
 class Scratch {
  public:
-  Scratch() = default;
+  Scratch();
   ~Scratch();
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
@@ -28,6 +32,8 @@ class Scratch {
 
  private:
   void* take_bytes(size_t bytes, std::initializer_list<int64_t> extents);
+
+  std::vector<Slab> slabs_;
 };
 
 // For memory that is about to be filled: a fault for each small page can cost more than the

@@ -8,6 +8,7 @@
 
 #include "ops/autocast.h"
 #include "ops/lengths.h"
+#include "ops/machine.h"
 #include "portable/portable.h"
 
 namespace onnxrnn::ops {
@@ -84,7 +85,7 @@ Tensors run(const Call& call, const Namer& name_of, bool use_aten) {
   const portable::OperandSet wanted = call.used();
   if (!use_aten || !call.follows_torch_nn) widen_halves(call, operands);
   use_aten ? portable::run_aten(call.layer, operands)
-           : portable::run_steps(call.layer, operands, wanted);
+           : portable::run_steps(call.layer, operands, wanted, interrupt_check());
 
   Tensors results(call.results());
   for (Operand operand = kFirstOutput; operand < kOperands; operand = next(operand)) {

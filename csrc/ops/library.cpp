@@ -5,22 +5,23 @@
 namespace onnxrnn::ops {
 
 TORCH_LIBRARY(onnxrnn, library) {
-  const std::vector<at::Tag> compliant{at::Tag::pt2_compliant_tag};
+  // Lengths are read on the host, which a replayed CUDA graph would not do again.
+  const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag, at::Tag::cudagraph_unsafe};
   for (const Definition& definition : definitions()) {
     library.def(
         c10::str(definition.name, "(", definition.parameters, ") -> (", definition.results, ")")
             .c_str(),
-        compliant);
+        tags);
     library.def(c10::str(backward_name(definition), "(Tensor?[] grad_outputs, int needed, ",
                          definition.parameters, ") -> Tensor[]")
                     .c_str(),
-                compliant);
+                tags);
   }
   library.def(
       "inference_lstm(Tensor[] input_list, int num_layers, bool has_biases, bool batch_first, "
       "bool bidirectional) -> (Tensor output, Tensor hidden, Tensor cell)",
-      compliant);
-  library.def("_checked_lengths(Tensor lengths, SymInt steps, str name) -> Tensor", compliant);
+      tags);
+  library.def("_checked_lengths(Tensor lengths, SymInt steps, str name) -> Tensor", tags);
 }
 
 }  // namespace onnxrnn::ops

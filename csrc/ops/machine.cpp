@@ -4,6 +4,7 @@
 #include <ATen/Version.h>
 #include <torch/csrc/stable/c/shim.h>
 
+#include "cpu/float_mode.h"
 #include "cpu/instruction_set.h"
 
 namespace onnxrnn::ops {
@@ -29,11 +30,27 @@ void run_on_torch_threads(int count, const std::function<void(int)>& work) {
               "onnxrnn: torch's thread pool failed");
 }
 
+std::atomic<InterruptCheck> hosts_check = nullptr;
+
+void check_in_usual_float_mode() {
+  const auto usual = cpu::KernelFloatMode::suspended();
+  hosts_check.load()();
+}
+
 }  // namespace
+
+void set_interrupt_check(InterruptCheck check) {
+  hosts_check = check;
+}
+
+InterruptCheck interrupt_check() {
+  return hosts_check.load() == nullptr ? nullptr : check_in_usual_float_mode;
+}
 
 cpu::Machine torch_machine() {
   static const cpu::KernelSet* const kernels = choose_kernels();
-  return {kernels, at::in_parallel_region() ? 1 : at::get_num_threads(), run_on_torch_threads};
+  return {kernels, at::in_parallel_region() ? 1 : at::get_num_threads(), run_on_torch_threads,
+          interrupt_check()};
 }
 
 const char* instruction_set_in_use() {

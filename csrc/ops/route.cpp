@@ -73,8 +73,10 @@ void backward_kernel(const Invocation& invocation) {
 }  // namespace
 
 Tensors device_forward(const Call& call, const Namer& name_of) {
+  // ATen's LSTM for MPS refuses a projection.
+  const bool device_lacks_it = call.input(kX).is_mps() && call.places[kProjection].present();
   const bool use_aten =
-      forced != Forced::Portable &&
+      forced != Forced::Portable && !device_lacks_it &&
       portable::aten_can_express(call.layer, call.used(), validate<int64_t>(call, name_of));
   TORCH_CHECK(use_aten || forced != Forced::Aten, "ATen's operators cannot express this call");
   return (use_aten ? aten_forward : portable_forward)(call, name_of);

@@ -60,6 +60,9 @@ std::vector<Tensor> torch_parameters(const Layer& layer, const Directions& opera
     }
     if (own[kProjection].defined()) parameters.push_back(own[kProjection].contiguous());
   }
+  // cuDNN always adds biases. If the first weight's storage is laid out as it wants, it takes them
+  // from there unchecked, and in a flattened stack of layers that is the next layer's weights.
+  if (!operands[0][kInputBias].defined()) parameters[0] = parameters[0].clone();
   return parameters;
 }
 
@@ -82,7 +85,11 @@ Results call_aten(const Layer& layer, const Tensor& x, const Tensor& batch_sizes
                   const std::vector<Tensor>& states, const std::vector<Tensor>& parameters,
                   bool biased) {
   const WithoutFlatteningAdvice quiet;
-  const bool train = at::GradMode::is_enabled();  // cuDNN has no backward otherwise
+  // cuDNN has a backward pass only in training mode, for which it keeps much memory.
+  const auto is_trained = [](const Tensor& tensor) { return tensor.requires_grad(); };
+  const bool train =
+      at::GradMode::is_enabled() && (is_trained(x) || std::ranges::any_of(states, is_trained) ||
+                                     std::ranges::any_of(parameters, is_trained));
   const bool both = layer.directions() == 2;
   const auto call = [&](const auto& function, const auto& state) {
     return batch_sizes.defined()

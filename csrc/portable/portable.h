@@ -7,6 +7,7 @@
 #include <array>
 #include <bitset>
 
+#include "core/interruption.h"
 #include "core/layer.h"
 #include "core/shape.h"
 
@@ -18,7 +19,7 @@ using Directions = std::array<Tensors, 2>;
 using OperandSet = std::bitset<kOperands>;
 
 // Fills in the `wanted` outputs, step by step.
-void run_steps(const Layer& layer, Directions& operands, OperandSet wanted);
+void run_steps(const Layer& layer, Directions& operands, OperandSet wanted, InterruptCheck check);
 
 // Whether ATen's own lstm, gru, rnn_tanh or rnn_relu, and so cuDNN, can compute this. `used` holds
 // the inputs that are given and the outputs that are wanted.

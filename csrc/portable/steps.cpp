@@ -13,7 +13,8 @@ namespace {
 
 using at::Tensor;
 
-void run_direction(const Layer& layer, int direction, Tensors& operands, OperandSet wanted) {
+void run_direction(const Layer& layer, int direction, Tensors& operands, OperandSet wanted,
+                   Interruption& interruption) {
   const Tensor& x = operands[kX];
   const int64_t steps = x.size(0);
   const c10::SymInt units = operands[kW].sym_size(0) / layer.gates();
@@ -38,6 +39,7 @@ void run_direction(const Layer& layer, int direction, Tensors& operands, Operand
   }
 
   for (int64_t turn = 0; turn < steps; ++turn) {
+    if (interruption.requested()) interruption.throw_if_requested();
     const int64_t time = layer.runs_backward(direction) ? steps - 1 - turn : turn;
     step.projected = projected[time];
     step.highway = highways[time];
@@ -68,9 +70,10 @@ void run_direction(const Layer& layer, int direction, Tensors& operands, Operand
 
 }  // namespace
 
-void run_steps(const Layer& layer, Directions& operands, OperandSet wanted) {
+void run_steps(const Layer& layer, Directions& operands, OperandSet wanted, InterruptCheck check) {
+  Interruption interruption(check);
   for (int direction = 0; direction < layer.directions(); ++direction) {
-    run_direction(layer, direction, operands[direction], wanted);
+    run_direction(layer, direction, operands[direction], wanted, interruption);
   }
 }
 

@@ -1,4 +1,4 @@
-// onnxrnn._C: build information, and the core's rules for the Python code that needs them.
+// onnxrnn._C: build information, the core's rules for Python, and Ctrl-C for the operators.
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -45,6 +45,16 @@ py::tuple output_shapes(const py::tuple& x_shape, const py::object& hidden_size,
   return py::make_tuple(as_tuple(kY, axes.y), as_tuple(kFinalH, axes.state));
 }
 
+unsigned long main_thread = 0;
+
+// Runs Python's signal handlers. If one raises, as Ctrl-C's does, the call ends with that
+// exception.
+void check_signals() {
+  if (PyThread_get_thread_ident() != main_thread) return;
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
 CellKind cell_of(const std::string& op_type) {
   if (op_type == "LSTM") return CellKind::Lstm;
   if (op_type == "GRU") return CellKind::Gru;
@@ -82,6 +92,9 @@ py::list resolve_activations(const std::string& op_type, const std::string& dire
 }  // namespace onnxrnn
 
 PYBIND11_MODULE(_C, module) {
+  onnxrnn::main_thread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  onnxrnn::ops::set_interrupt_check(onnxrnn::check_signals);
   module.def("output_shapes", onnxrnn::output_shapes, py::arg("x_shape"), py::arg("hidden_size"),
              py::arg("direction"), py::arg("layout"),
              "The shapes of Y and of each final state of an ONNX recurrent node.");

@@ -3,6 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
+from onnxrnn import _signals  # noqa: F401
+
+# isort: split
 from onnxrnn import _library, nd4j, nn
 from onnxrnn._export import hooks as _export_hooks
 from onnxrnn._export import onnx_translation_table

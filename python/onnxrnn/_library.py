@@ -75,3 +75,4 @@ def build_info() -> dict[str, str]:
 def load() -> None:
     """Registers the operators."""
     torch.ops.load_library(library_path())
+    importlib.import_module("onnxrnn._C")  # it lets Ctrl-C end a long call

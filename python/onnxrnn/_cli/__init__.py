@@ -25,14 +25,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         tell("onnxrnn: interrupted")
         return _INTERRUPTED
-    except BrokenPipeError:  # such as `| head`; Python would fail again on flushing at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except Exception as error:
+        _drop_unwritable_output()
+        if isinstance(error, BrokenPipeError):  # such as `| head`
+            return 1
         if options.traceback:
             raise
         tell(f"onnxrnn: error: {_in_short(error)}")
         return 1
+
+
+def _drop_unwritable_output() -> None:
+    """Python would fail again on flushing it at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _in_short(error: Exception) -> str:

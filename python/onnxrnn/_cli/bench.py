@@ -20,16 +20,17 @@ _WARM_UP_CALLS = 4  # TorchScript optimises a graph during its first calls
 
 def run(options: Namespace) -> int:
     torch.set_num_threads(options.threads)
-    prepared = prepare(options, threads=options.threads)
+    prepared = prepare(options, threads=options.threads, as_shipped=True)
     inputs = prepared.samples.inputs[0]
-    calls = {"onnxrnn, eager": functools.partial(prepared.module, *inputs.values())}
+    calls: dict[str, Callable[[], object]] = {
+        "onnxrnn, eager": functools.partial(prepared.module, *inputs.values())
+    }
     if hasattr(torch.jit, "script"):
         with step("Compiling to TorchScript"), without_deprecation_warnings():
             frozen = torch.jit.freeze(to_torchscript(prepared.module, tuple(inputs.values())))
         calls["onnxrnn, TorchScript"] = functools.partial(frozen, *inputs.values())
     if prepared.reference is not None:
-        feeds = prepared.reference.feeds(inputs)
-        calls["ONNX Runtime"] = functools.partial(prepared.reference.session.run, None, feeds)
+        calls["ONNX Runtime"] = prepared.reference.in_this_process(inputs)
     with step("Timing"):
         seconds = measure(calls)
 

@@ -1,6 +1,5 @@
 """`onnxrnn convert`."""
 
-import tempfile
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from ..models import to_torchscript
+from ..models._save.files import draft_of, write_archive
 from ..models._save.program import accepts, export_most_general
 from ..models._save.torchscript import require_torchscript, without_deprecation_warnings
 from ..models._verify.comparison import compare
@@ -17,6 +17,9 @@ from ..models._verify.report import Report
 from ..models._verify.samples import Samples
 from .console import show, step
 from .preparation import prepare
+
+# Normalising over one element amplifies rounding. A branch that export froze is off by far more.
+_SIZE_ONE_TOLERANCE = 1e-2
 
 
 def run(options: Namespace) -> int:
@@ -32,8 +35,7 @@ def run(options: Namespace) -> int:
     samples = prepared.samples
 
     # The file takes its name only once it is whole, and has been read back and verified.
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".onnxrnn-") as folder:
-        draft = Path(folder, f"model{output.suffix}")
+    with draft_of(output) as draft:
         with step("Compiling to TorchScript" if is_torchscript else "Exporting"):
             write = _write_torchscript if is_torchscript else _write_program
             reloaded = write(prepared.module, samples, draft)
@@ -49,7 +51,6 @@ def run(options: Namespace) -> int:
                 show(line)
             if not report:
                 raise ValueError(f"{output} was not written, as it differs from ONNX Runtime")
-        draft.replace(output)
     loader = "torch.jit.load" if is_torchscript else "torch.export.load"
     show(f"Wrote {output}. Load it with {loader}, after import onnxrnn.")
     return 0
@@ -57,20 +58,21 @@ def run(options: Namespace) -> int:
 
 def _verify(reference: Reference, module: Callable[..., Any], samples: Samples) -> Report:
     """Also at size 1, which torch.export may rule out. The file may refuse it, but not be wrong."""
-    inputs, notes = list(samples.inputs), samples.notes()
+    singles, notes = [], samples.notes()
     for axis, single in samples.singles.items():
         if accepts(module, single.values()):
-            inputs.append(single)
+            singles.append(single)
         else:
             notes.append(
                 f"The file refuses size 1 for axis {axis}. To use it, fix it with --shape."
             )
-    return compare(reference, module, inputs, notes)
+    usual = compare(reference, module, samples.inputs)
+    return Report(usual + compare(reference, module, singles, _SIZE_ONE_TOLERANCE), notes)
 
 
 def _write_torchscript(module: torch.nn.Module, samples: Samples, path: Path) -> Callable[..., Any]:
     with without_deprecation_warnings():
-        torch.jit.save(to_torchscript(module, *samples.for_export()), path)
+        write_archive(torch.jit.save, to_torchscript(module, *samples.for_export()), path)
         return torch.jit.load(path)
 
 
@@ -78,5 +80,5 @@ def _write_program(module: torch.nn.Module, samples: Samples, path: Path) -> Cal
     groups = samples.inputs, samples.singles.values()
     trials = [[inputs.values() for inputs in group] for group in groups]
     program = export_most_general(module, *samples.for_export(), trials)
-    torch.export.save(program, path)
+    write_archive(torch.export.save, program, path)
     return torch.export.load(path).module()

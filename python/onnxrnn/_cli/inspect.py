@@ -8,7 +8,8 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from ..importers._node import INPUT_ROLES, OP_TYPES
-from ..models._read.loading import domain_of, load_model, read_opsets, subgraphs, walk
+from ..models._read.graphs import domain_of, read_opsets, subgraphs, walk
+from ..models._read.loading import load_model
 from ..models._read.signature import Port, Signature
 from ..models._read.tensors import dtype_name
 from ..models._translate.translator import unsupported_operators

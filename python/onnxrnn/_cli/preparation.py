@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -11,6 +12,7 @@ from ..models._read.loading import load_model
 from ..models._read.signature import Signature
 from ..models._verify.reference import Reference
 from ..models._verify.samples import Inputs, Samples, find_samples
+from ..models._verify.traits import Traits
 from .console import step
 
 
@@ -22,7 +24,8 @@ class Prepared:
     why_no_reference: str
 
 
-def prepare(options: Namespace, wants_reference: bool = True, threads: int = 0) -> Prepared:
+def prepare(options: Namespace, wants_reference: bool = True, **settings: Any) -> Prepared:
+    """`settings` are the reference's."""
     model = load_model(options.model)
     signature = Signature.read(model.graph, options.constants, options.shapes)
     with step(f"Converting {options.model.name}"):
@@ -31,7 +34,7 @@ def prepare(options: Namespace, wants_reference: bool = True, threads: int = 0) 
     reference, why_not = None, "--no-verify was given"
     if wants_reference:
         try:
-            reference = Reference(options.model, signature, threads)
+            reference = Reference(options.model, signature, Traits.read(model.graph), **settings)
         except (ImportError, ValueError) as error:
             why_not = str(error).splitlines()[0]
 

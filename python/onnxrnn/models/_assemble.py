@@ -10,28 +10,42 @@ from torch import Tensor, fx, nn
 
 from . import _runtime
 from ._graph.builder import Builder
-from ._graph.values import EXTERNAL, Value
+from ._graph.values import EXTERNAL, Value, place_of
 from ._read.names import Namespace
+from ._read.tensors import dtype_name
 
 _TENSORS = typing.List[Tensor]  # noqa: UP006  the form that FX writes as TorchScript reads it
 
 
 def assemble_model(
-    b: Builder, name_of: Callable[[Tensor], str], source: str
+    b: Builder, name_of: Callable[[Tensor], str], is_stored: Callable[[Tensor], bool], source: str
 ) -> _runtime.ConvertedModule:
     externals = _place_externals(b)
     names = Namespace()
+    unsaved = {id(x): f"_like_{dtype_name(dtype)}" for dtype, x in b.unsaved.items()}
     members: dict[str, Any] = {}
+    holders: dict[Any, str] = {}
+    copies, folded = {}, []
     # Parameters choose first, so that their names do not depend on what was folded.
     for node in sorted(externals, key=lambda x: not isinstance(x.meta[EXTERNAL], nn.Parameter)):
         tensor = node.meta[EXTERNAL]
-        name = names.claim(name_of(tensor))
-        is_parameter = isinstance(tensor, nn.Parameter)
-        members[name] = (
-            tensor if is_parameter else tensor.clone(memory_format=torch.contiguous_format)
-        )
-        _substitute(node, "get_attr", name)
-    return _assemble(b, members, source)
+        # A repeated tensor claims a name too, or the later keys would differ from saved ones.
+        name = unsaved.get(id(tensor)) or names.claim(name_of(tensor))
+        is_weight = tensor.numel() > 0 and 0 not in tensor.stride()  # not one number, spread out
+        holder = holders.setdefault(place_of(tensor), name) if is_weight else name
+        if holder != name:
+            copies[name] = holder
+        elif isinstance(tensor, nn.Parameter):
+            members[name] = tensor
+        else:
+            members[name] = tensor.clone(memory_format=torch.contiguous_format)
+            if tensor.is_floating_point() and tensor.numel() > 1 and not is_stored(tensor):
+                folded.append(name)
+        _substitute(node, "get_attr", holder)
+    module = _assemble(b, members, source)
+    module._non_persistent_buffers_set.update(members.keys() & unsaved.values())
+    module._copies, module._folded = copies, folded
+    return module
 
 
 def assemble_subgraphs(

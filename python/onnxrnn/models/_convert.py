@@ -6,7 +6,8 @@ from torch import fx
 from ._assemble import assemble_model
 from ._graph.builder import Builder
 from ._passes import run_passes
-from ._read.loading import Model, load_model, read_opsets
+from ._read.graphs import read_opsets
+from ._read.loading import Model, load_model
 from ._read.signature import Constants, InputShapes, Signature
 from ._translate.inputs import declare_inputs
 from ._translate.outputs import return_outputs
@@ -53,6 +54,6 @@ def convert(
         signature = Signature.read(proto.graph, constants, input_shapes)
         b, translator = Builder(), Translator(read_opsets(proto), trainable)
         inputs = declare_inputs(b, proto.graph, signature)
-        return_outputs(b, translator.translate(b, proto.graph, inputs))
+        return_outputs(b, translator.translate_model(b, proto.graph, inputs))
         run_passes(b)
-        return assemble_model(b, translator.name_of, signature.to_json())
+        return assemble_model(b, translator.name_of, translator.is_stored, signature.to_json())

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from onnxrnn import _cli
+from onnxrnn.models._translate.handlers import HANDLERS
+from onnxrnn.models._translate.handlers.recurrent import recurrent
 from support.forms import assert_agrees, floats, parse
 from support.marks import needs_torchscript
 from support.processes import run_python
@@ -121,23 +123,23 @@ def test_convert_without_onnx_runtime(command, monkeypatch):
     assert_agrees("small.onnx", load("out.pt2"), [floats(5, 2, 3)], [floats(1, 1, 3)])
 
 
-def test_a_result_that_differs_is_not_written(command, tmp_path):
-    onnx.save(parse("(float[8] x) => (y) { y = RandomUniformLike(x) }"), "random.onnx")
+def test_a_result_that_differs_is_not_written(command, tmp_path, monkeypatch):
+    monkeypatch.setitem(HANDLERS, "RNN", lambda b, op: b.emit(torch.neg, recurrent(b, op)[0]))
     (tmp_path / "out.pt2").write_text("earlier")
-    status, output, errors = command("convert", "random.onnx", "-o", "out.pt2")
+    status, output, errors = command("convert", "small.onnx", "-o", "out.pt2")
     assert (status, (tmp_path / "out.pt2").read_text()) == (1, "earlier")
     assert "DIFFERS" in output
     assert "out.pt2 was not written" in errors
-    assert files_in(tmp_path) == ["out.pt2", "random.onnx", "small.onnx"]
-    assert command("convert", "random.onnx", "-o", "out.pt2", "--no-verify")[0] == 0
+    assert files_in(tmp_path) == ["out.pt2", "small.onnx"]
+    assert command("convert", "small.onnx", "-o", "out.pt2", "--no-verify")[0] == 0
 
 
 def test_an_interrupted_write_leaves_nothing(command, tmp_path, monkeypatch):
-    def write_half(_, path):
-        path.write_text("half")
+    def interrupt(path):
+        assert path.exists()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(torch.export, "save", write_half)
+    monkeypatch.setattr(torch.export, "load", interrupt)
     assert command("convert", "small.onnx", "-o", "out.pt2")[0] == 130
     assert files_in(tmp_path) == ["small.onnx"]
 

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from onnx import helper
@@ -17,6 +18,7 @@ from support.forms import (
     tensors,
 )
 from support.onnx_models import make_graph, make_model
+from support.shared_data import model_feeds, model_names, shared_path
 
 RECURRENT = "(float[T, N, 3] x) => (y) { y = RNN<hidden_size = 4>(x, W, R) }"
 WEIGHTS = {"W": floats(1, 4, 3), "R": floats(1, 4, 4)}
@@ -249,3 +251,47 @@ def test_module_names_the_input_that_is_wrong():
         module(tensors(SAMPLE)[0][0])
     with pytest.raises(TypeError, match="input x must be a tensor, got ndarray"):
         module(*SAMPLE)
+
+
+def test_a_hugging_face_cache_is_read_within_its_own_repository(tmp_path):
+    (snapshot := tmp_path / "repository/snapshots/abc/onnx").mkdir(parents=True)
+    (blobs := tmp_path / "repository/blobs").mkdir()
+    path = saved_with_external_data(snapshot)
+    for file in list(snapshot.iterdir()):
+        file.symlink_to(file.rename(blobs / file.stem))
+    assert_agrees(parse(RECURRENT, **WEIGHTS), onnxrnn.convert(path), SAMPLE)
+    (blobs / "weights").symlink_to((blobs / "weights").rename(tmp_path / "elsewhere"))
+    with pytest.raises(ValueError, match="outside the model's folder"):
+        onnxrnn.convert(path)
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "weights.bin"])
+def test_a_git_lfs_pointer_is_called_that(name, tmp_path):
+    path = saved_with_external_data(tmp_path)
+    (tmp_path / name).write_text(
+        f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}"
+    )
+    with pytest.raises(ValueError, match=f"{name}'.* is a Git LFS pointer"):
+        onnxrnn.convert(path)
+
+
+def optimised_by_onnx_runtime(source, target):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath, options.log_severity_level = str(target), 3
+    onnxruntime.InferenceSession(source, options)
+    return target
+
+
+def test_an_ort_file_is_called_that(tmp_path):
+    path = optimised_by_onnx_runtime(shared_path("models", "cntk_rnn.onnx"), tmp_path / "m.ort")
+    with pytest.raises(ValueError, match="ONNX Runtime's own ORT format"):
+        onnxrnn.convert(path)
+
+
+# For CNTK's old IR version it writes a file with inputs that it cannot run without either.
+@pytest.mark.parametrize("name", [name for name in model_names() if name != "cntk_rnn"])
+def test_a_file_that_onnx_runtime_optimised(name, tmp_path):
+    original = shared_path("models", f"{name}.onnx")
+    module = onnxrnn.convert(optimised_by_onnx_runtime(original, tmp_path / "fused.onnx"))
+    assert_agrees(original, module, list(model_feeds(name).values()), tolerance=1e-4)

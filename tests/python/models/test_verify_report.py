@@ -4,6 +4,7 @@ import copy
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -120,3 +121,68 @@ def test_only_verify_needs_onnx_runtime(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(ImportError, match=r"onnxrnn\[verify\]"):
         onnxrnn.verify(MODEL, onnxrnn.convert(MODEL))
+
+
+def test_a_crash_of_onnx_runtime_is_an_error(module):
+    with pytest.raises(ValueError, match="ONNX Runtime cannot run the model: it crashed"):
+        onnxrnn.verify(MODEL, module, [floats(4, 0, 3), 1])
+
+
+def test_a_float16_copy_of_a_real_model():
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    original = onnx.load(shared_path("models", "ppocr_en_rec.onnx"))
+    model = convert_float_to_float16(original, keep_io_types=True)
+    assert onnxrnn.verify(model, onnxrnn.convert(model), [abs(floats(1, 3, 32, 32))])
+
+
+def test_int8_products_are_compared_without_saturation():
+    text = "(float[N, 64] x) => (y) { q, s, z = DynamicQuantizeLinear(x) y = MatMulInteger(q, w) }"
+    model = parse(text, w=np.full((64, 2), 127, np.int8))
+    module, x = onnxrnn.convert(model), torch.ones(1, 64)
+    assert module(x).tolist() == [[64 * 255 * 127] * 2]
+    assert onnxrnn.verify(model, module, [x])
+
+
+def test_does_not_judge_at_the_smallest_size():
+    text = "(float[1, 1, T] x) => (y) { c = Conv(x, K) y = InstanceNormalization(c, s, s) }"
+    model = parse(text, K=5 * floats(60, 1, 16), s=1 + floats(60) / 4)
+    report = onnxrnn.verify(model, onnxrnn.convert(model))
+    assert report
+    assert min(each.input_shapes["x"][2] for each in report.comparisons) >= 32
+
+
+@pytest.mark.parametrize("outputs", ["y", "y, x"])
+def test_sequence_outputs(outputs):
+    model = parse(f"(float[N] x) => ({outputs}) {{ n = Neg(x) y = SequenceConstruct(x, n) }}")
+    assert onnxrnn.verify(model, onnxrnn.convert(model))
+    assert not onnxrnn.verify(model, lambda x: [x, x] if outputs == "y" else ([x, x], x))
+
+
+def test_random_outputs_are_judged_by_shape_type_and_finiteness():
+    model = parse("(float[N] x) => (y, z) { r = RandomNormalLike(x) y = Add(x, r) z = Neg(x) }")
+    report = onnxrnn.verify(model, onnxrnn.convert(model))
+    assert report
+    assert "y: random" in str(report)
+    for wrong in (lambda x: (x, x), lambda x: (x[1:], -x), lambda x: (x / 0, -x)):
+        assert not onnxrnn.verify(model, wrong, [torch.ones(4)])
+
+
+def test_a_chaotic_output_may_differ_as_much_as_onnx_runtime_does():
+    model = parse("(float[N] x) => (y) { t = Mul(x, k) y = Sin(t) }", k=np.float32(1e8))
+    x = torch.linspace(1, 2, 500)
+    assert "says little" in str(
+        onnxrnn.verify(model, lambda x: (x.double() * 1e8).sin().float(), [x])
+    )
+    assert not onnxrnn.verify(model, lambda x: x + 9, [x])
+
+
+def test_files_that_to_onnx_wrote(tmp_path):
+    fixed, path = onnxrnn.convert(MODEL, constants={"gain": 3}), tmp_path / "out.onnx"
+    onnxrnn.to_onnx(fixed, (torch.ones(4, 2, 3),), path)
+    assert onnxrnn.verify(path, fixed)
+    layer = onnxrnn.nn.LSTM(3, 2, num_layers=2, dropout=0.5)
+    nested = torch.rand(4, 1, 3), (torch.rand(2, 1, 2), torch.rand(2, 1, 2))
+    onnxrnn.to_onnx(layer, nested, path)
+    assert onnxrnn.verify(path, layer, nested)
+    assert layer.training

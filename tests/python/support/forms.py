@@ -15,8 +15,11 @@ from support.onnx_models import ort_session
 from support.shared_data import to_torch
 
 
-def parse(text, opset=18, **initializers):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> model {text}')
+def parse(text, opset=18, /, **initializers):
+    others = ', "com.microsoft": 1' if "com.microsoft." in text else ""
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": {opset}{others}]> model {text}'
+    )
     for name, array in initializers.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
     return model

@@ -1,5 +1,6 @@
 """Finds the test data that lies beside the checkout, in ../shared."""
 
+import json
 import os
 from pathlib import Path
 
@@ -51,6 +52,22 @@ def load_case(name):
         return [onnx.numpy_helper.to_array(onnx.load_tensor(path)) for path in paths]
 
     return onnx.load(folder / "model.onnx"), arrays("input"), arrays("output")
+
+
+def zoo_entry(name):
+    """A zoo model's path, and a list of seeded inputs by name for each size that it is run at."""
+    entry = json.loads(shared_path("zoo", "inputs.json").read_text())[name]
+    rng = np.random.default_rng(0)
+
+    def make(shape, dtype, fill):
+        if str(fill).startswith("normal*"):
+            return (float(fill[7:]) * rng.standard_normal(shape)).astype(dtype)
+        if str(fill).startswith("int:"):
+            return rng.integers(*map(int, fill.split(":")[1:]), shape).astype(dtype)
+        return np.full(shape, 0 if fill == "zeros" else fill, dtype)
+
+    runs = [{key: make(**how) for key, how in run.items()} for run in entry["runs"]]
+    return shared_path("zoo", f"{name}.onnx"), runs
 
 
 def model_feeds(name, seed=0):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
 
 from .. import _runtime
 from .values import (
@@ -25,6 +26,7 @@ from .values import (
     initial_of,
     is_nonnegative,
     is_static,
+    place_of,
     shape_of,
     static_shape_of,
 )
@@ -39,6 +41,7 @@ _NEUTRAL: dict[Target, int] = {
     operator.floordiv: 1,
 }
 _KEEP_NONNEGATIVE = (operator.add, operator.mul, operator.floordiv, operator.mod)
+_MOST_UNSHARED = 256  # elements; a smaller constant is folded again for each use
 
 
 class Builder:
@@ -49,6 +52,11 @@ class Builder:
         self.folding = True
         self.modules: dict[str, nn.Module] = {}
         self._scalars: dict[tuple[str, torch.dtype], Tensor] = parent._scalars if parent else {}
+        self._folds: dict[str, tuple[Any, Any]] = parent._folds if parent else {}
+        self.unsaved: dict[torch.dtype, Tensor] = parent.unsaved if parent else {}
+        # In a loop's body: its step number, and the stand-in for that step of an outer node's axis.
+        self.step: fx.Node | None = None
+        self.scanned: dict[tuple[fx.Node, int], fx.Node] = {}
         self._externals: dict[int, fx.Node] = {}
         self._calls: dict[tuple[Target, str], fx.Node] = {}
 
@@ -59,19 +67,39 @@ class Builder:
 
     def call(self, target: Target, *args: Any, **kwargs: Any) -> Any:
         if self.folds((args, kwargs)):
-            if isinstance(target, str):
-                return getattr(args[0], target)(*args[1:], **kwargs)
-            return target(*args, **kwargs)
+            return self._fold(target, args, kwargs)
         return self.emit(target, *args, **kwargs)
+
+    def _fold(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Equal calls on large tensors give views of one result, which the module holds once."""
+        leaves = pytree.tree_leaves((args, kwargs))
+        is_large = any(isinstance(x, Tensor) and x.numel() > _MOST_UNSHARED for x in leaves)
+        key = (
+            repr((target, pytree.tree_map_only(Tensor, place_of, (args, kwargs))))
+            if is_large
+            else ""
+        )
+        if key in self._folds:
+            return pytree.tree_map_only(Tensor, Tensor.detach, self._folds[key][0])
+        if isinstance(target, str):
+            result = getattr(args[0], target)(*args[1:], **kwargs)
+        else:
+            result = target(*args, **kwargs)
+        if is_large and not any(result is x for x in leaves):
+            self._folds[key] = result, leaves  # which keeps the places in the key taken
+        return result
 
     def emit(self, target: Target, *args: Any, **kwargs: Any) -> fx.Node:
         """Adds a call of a pure function. Equal calls give the same node."""
         arguments = self.localize((args, kwargs))
         key = (target, repr(arguments))
         if key not in self._calls:
-            op = "call_method" if isinstance(target, str) else "call_function"
-            self._calls[key] = self.graph.create_node(op, target, *arguments)
+            self._calls[key] = self.emit_anew(target, *arguments[0], **arguments[1])
         return self._calls[key]
+
+    def emit_anew(self, target: Target, *args: Any, **kwargs: Any) -> fx.Node:
+        op = "call_method" if isinstance(target, str) else "call_function"
+        return self.graph.create_node(op, target, *self.localize((args, kwargs)))
 
     def call_module(self, kind: str, module: nn.Module, *args: Any) -> fx.Node:
         name = f"_{kind}_{len(self.modules)}"  # no name from a model starts with an underscore
@@ -85,6 +113,13 @@ class Builder:
     def argument(self) -> fx.Node:
         """A stand-in for an argument of a subgraph."""
         return self.graph.create_node("get_attr", "argument")
+
+    def at_step(self, sequence: fx.Node, axis: int) -> fx.Node:
+        """This step's slice of an outer node. The loop cuts all the slices at once, since each one
+        that a step cut for itself would get a gradient as large as the whole."""
+        if (sequence, axis) not in self.scanned:
+            self.scanned[sequence, axis] = self.argument()
+        return self.scanned[sequence, axis]
 
     def unpack(self, results: Any, count: int) -> list[Any]:
         return [self.call(operator.getitem, results, i) for i in range(count)]
@@ -100,6 +135,10 @@ class Builder:
 
     def like(self, dtype: torch.dtype) -> Tensor:
         return self.scalar(0, dtype)
+
+    def unsaved_like(self, dtype: torch.dtype) -> Tensor:
+        """As `like`, but outside the state dict, whose keys a changed handler must not alter."""
+        return self.unsaved.setdefault(dtype, torch.zeros((), dtype=dtype))
 
     def typed(self, value: Any, dtype: torch.dtype | None, shape: Iterable[Any] | None) -> Any:
         """Records the type of a node that has none yet. A size may be None, for unknown."""

@@ -1,21 +1,56 @@
-"""Small steps that several handlers take."""
+"""Small steps that several handlers and passes take."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from .builder import Builder
 from .values import Size, dtype_of, is_static, known_shape, shape_of
 
 TO_THE_END = 2**31 - 1  # exporters write "to the end" as the largest int32 or int64
+_VIEWS = {
+    "flatten",
+    "narrow",
+    "permute",
+    "reshape",
+    "select",
+    "squeeze",
+    "t",
+    "transpose",
+    "unsqueeze",
+}
+
+
+def viewed_node(node: Any) -> fx.Node:
+    """The node whose elements this one only picks or rearranges, through any number of calls."""
+    while (
+        (node.op == "call_method" and node.target in _VIEWS)
+        or node.target in (torch.movedim, torch.split)
+        or (node.target is operator.getitem and not isinstance(node.args[1], int))
+        or (node.target is operator.getitem and node.args[0].target is torch.split)
+    ):
+        node = node.args[0]
+    return node
 
 
 def positive_axes(axes: Sequence[int], rank: int) -> list[int]:
     if not all(-rank <= axis < rank for axis in axes):
         raise ValueError(f"axes must lie in [{-rank}, {rank - 1}], got {list(axes)}")
     return [axis % rank for axis in axes]
+
+
+def broadcast_shapes(*shapes: Sequence[Size]) -> list[Size | None]:
+    """None for a size that is not known, as either of two free ones may be 1."""
+    result: list[Size | None] = []
+    for aligned in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        sizes = set(aligned) - {1} or {1}
+        fixed = (size for size in sizes if isinstance(size, int))
+        result.append(sizes.pop() if len(sizes) == 1 else next(fixed, None))
+    return result[::-1]
 
 
 def cast(b: Builder, x: Any, dtype: torch.dtype) -> Any:

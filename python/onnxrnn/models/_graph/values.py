@@ -93,6 +93,11 @@ def constant_of(node: Any) -> torch.Tensor | None:
     return external if type(external) is torch.Tensor else None
 
 
+def place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for two tensors that are the same view of the same memory."""
+    return tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
 class Unknown(Exception):
     """A handler needs a rank or value that is not known at conversion."""
 

@@ -1,4 +1,4 @@
-"""Rewrites that replace calls, and runs of calls, by cheaper ones with the same result.
+"""Rewrites that replace calls, and runs of calls, by cheaper or safer ones.
 
 A pass is a file with `TARGETS`, the calls that it looks at, and `rewrite(builder, node)`. What a
 pass folds goes into the module's state dict, so a change here can break users' saved ones.
@@ -9,7 +9,7 @@ from . import (
     batch_norm_into_convolution,
     bias_into_product,
     hard_swish,
-    keep_batch_of_one,
+    phase_of_zero,
     product_without_flattening,
     short_convolution_as_product,
     skip_unused_sequence,
@@ -24,8 +24,9 @@ PASSES = (
         bias_into_product,
         hard_swish,
         skip_unused_sequence,
+        phase_of_zero,
     ),
-    (short_convolution_as_product, keep_batch_of_one),
+    (short_convolution_as_product,),
 )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx
+from torch import Tensor, fx
 
 from .._graph.builder import Builder
 from .._graph.values import constant_of
@@ -23,14 +23,20 @@ def rewrite(b: Builder, node: fx.Node) -> None:
     tensors: list[Any] = [constant_of(each) for each in (weight, *node.args[1:5], bias) if each]
     if any(tensor is None for tensor in tensors) or tensors[0].element_size() < 4:
         return  # trained, or of a precision that the product would lose
+    is_transposed = convolution.target in _TRANSPOSED
+    kernel, shift = b.call(_fold, is_transposed, node.kwargs["eps"], *tensors)
+    convolution.args = b.localize((x, kernel, shift, *settings))
+    absorb(convolution, node)
+
+
+def _fold(is_transposed: bool, epsilon: float, *tensors: Tensor) -> tuple[Tensor, Tensor]:
     kernel, mean, variance, scale, shift, *offset = (tensor.double() for tensor in tensors)
-    factor = scale / (variance + node.kwargs["eps"]).sqrt()
-    if convolution.target in _TRANSPOSED:  # the kernel is [groups * inputs, outputs, ...]
+    factor = scale / (variance + epsilon).sqrt()
+    if is_transposed:  # the kernel is [groups * inputs, outputs, ...]
         groups = len(factor) // kernel.shape[1]
         by_channel = factor.view(groups, -1).repeat_interleave(len(kernel) // groups, dim=0)
     else:
         by_channel = factor
     kernel = kernel * by_channel.view(*by_channel.shape, *[1] * (kernel.dim() - by_channel.dim()))
     shift = shift + (sum(offset) - mean) * factor
-    convolution.args = b.localize((x, kernel.to(tensors[0]), shift.to(tensors[0]), *settings))
-    absorb(convolution, node)
+    return kernel.to(tensors[0]), shift.to(tensors[0])

@@ -32,16 +32,18 @@ class Namespace:
     def __init__(self, *, for_arguments: bool = False) -> None:
         # FX copies an argument that hides a builtin to name_1; only input_1 is kept free for that.
         self._taken = set(dir(builtins)) - {"input"} if for_arguments else set(dir(fx.GraphModule))
+        self._last_numbers: dict[str, int] = {}
 
     def claim(self, name: str) -> str:
         stem = re.sub(r"[^0-9A-Za-z]+", "_", name).strip("_")[:_LONGEST]
         if not stem[:1].isalpha() or stem.startswith("onnxrnn_"):
             stem = f"v_{stem}"
-        identifier, number = stem, 1
+        identifier, number = stem, self._last_numbers.get(stem, 1)
         while identifier in self._taken or identifier in _RESERVED or keyword.iskeyword(identifier):
             number += 1
             identifier = f"{stem}_{number}"
         self._taken.add(identifier)
+        self._last_numbers[stem] = number
         return identifier
 
 

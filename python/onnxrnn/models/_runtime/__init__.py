@@ -9,12 +9,17 @@ removed, and arguments may only be added with a default. All but `ConvertedModul
 # ruff: noqa: SIM102
 
 import copy
+import math
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
 
-from . import captured_control_flow, graph_records
+from . import captured_control_flow, checkpoints, free_sizes, graph_records
+
+_PICKLE_VERSION = 2
 
 
 def check_input(value: Tensor, name: str, shape: list[int]) -> Tensor:
@@ -106,13 +111,80 @@ def unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
 
 
 def linear_on_free_axes(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """torch.export rules out a batch of 1 if it must merge it with a computed axis before it."""
-    if not torch.jit.is_scripting():
-        if captured_control_flow.is_exporting_computed(x.size(0)):
-            return nn.functional.linear(x.transpose(0, 1).contiguous(), weight, bias).transpose(
-                0, 1
-            )
+    """Only modules that version 0.1.0 saved call this."""
     return nn.functional.linear(x, weight, bias)
+
+
+def slice_by_data(
+    x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None
+) -> Tensor:
+    """ONNX's Slice, for axes or steps that were not known at conversion."""
+    firsts, lasts = read_ints(starts), read_ints(ends)
+    for i in range(len(firsts)):
+        axis = i if axes is None else read_ints(axes)[i]
+        step = 1 if steps is None else read_ints(steps)[i]
+        start, end = firsts[i], lasts[i]
+        if step < 0:
+            x = x.flip([axis])
+            start = -1 - max(start, -x.size(axis))
+            end = x.size(axis) if end >= 2147483647 else -1 - end
+        x = torch.ops.aten.slice(x, axis, start, end, abs(step))
+    return x
+
+
+def squeeze_by_data(x: Tensor, axes: Tensor) -> Tensor:
+    listed = read_ints(axes)
+    for axis in listed:
+        if x.size(axis) != 1:
+            raise ValueError(f"Squeeze's axis {axis} must have size 1, got {x.size(axis)}")
+    return x.squeeze(listed) if len(listed) > 0 else x.squeeze()
+
+
+def check_grid_size(size: Tensor) -> Tensor:
+    sizes = read_ints(size)
+    if 1 in sizes[2:]:  # PyTorch puts that point in the middle, and ONNX in the corner
+        raise ValueError(f"AffineGrid with align_corners needs sizes above 1, got {sizes}")
+    return size
+
+
+def not_empty(x: Tensor, axes: list[int], for_minimum: bool) -> Tensor:
+    """For a maximum or minimum, which PyTorch refuses to take of nothing."""
+    if not torch.jit.is_scripting():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return x
+    if x.numel() > 0:
+        return x
+    sizes = list(x.shape)
+    for axis in axes:
+        sizes[axis] = 1
+    if x.is_floating_point():
+        return x.new_full(sizes, math.inf if for_minimum else -math.inf)
+    if x.dtype == torch.bool:
+        return x.new_full(sizes, int(for_minimum))
+    if x.dtype == torch.uint8:
+        return x.new_full(sizes, 255 * int(for_minimum))
+    lowest = x.new_ones(sizes) << (8 * x.element_size() - 1)
+    return ~lowest if for_minimum else lowest
+
+
+def integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    """In float64, which every device multiplies quickly and which holds these sums exactly."""
+    a, b = a.double(), b.double()
+    if a_zero is not None:
+        a = a - (a_zero.unsqueeze(1) if a_zero.dim() == 1 and a.dim() > 1 else a_zero)
+    return torch.matmul(a, b if b_zero is None else b - b_zero).long().int()
+
+
+def copy_each(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.clone() for tensor in tensors]
+
+
+def copy_any(value: Tensor) -> Tensor:
+    """For a result of unknown type, such as that of a user's handler."""
+    if not torch.jit.is_scripting():
+        if not isinstance(value, Tensor):
+            return pytree.tree_map_only(Tensor, Tensor.clone, value)
+    return value.clone()
 
 
 def as_sequence(tensors: list[Tensor]) -> list[Tensor]:
@@ -171,8 +243,9 @@ class If(nn.Module):
 class Loop(nn.Module):
     """An ONNX Loop or Scan.
 
-    The body maps [step, *carried, *operands] to [condition, *carried, *slices]. The results are the
-    last carried values, then each slice joined along its axis, or `empties` if there was no step.
+    The body maps [step, *carried, *items, *operands] to [condition, *carried, *slices], where the
+    items are that step of each of `scanned`. The results are the last carried values, then each
+    slice joined along its axis, or `empties` if there was no step.
     """
 
     def __init__(self, label: str, body: nn.Module, reads_condition: bool):
@@ -190,15 +263,25 @@ class Loop(nn.Module):
         operands: list[Tensor],
         axes: list[int],
         empties: list[Tensor],
+        scanned: list[Tensor] | None = None,
     ) -> list[Tensor]:
+        sequences = empty_sequence() if scanned is None else scanned
+        is_captured = False
         if not torch.jit.is_scripting():
             if captured_control_flow.must_keep_loop(self, steps, proceed):
                 return captured_control_flow.keep_loop(
-                    self, steps, proceed, step, carried, operands, axes
+                    self, steps, proceed, step, carried, sequences, operands, axes
                 )
+            is_captured = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        # Unbinding gives a sequence one gradient, not one for each step, but would fix its size.
+        cuts = [x.unbind(0) if x.requires_grad and not is_captured else [x] for x in sequences]
         slices: list[list[Tensor]] = []
         while proceed and len(slices) < steps:
-            results = self.body([step] + carried + operands)  # noqa: RUF005  TorchScript has no *
+            items = [
+                cuts[i][len(slices)] if len(cuts[i]) > 1 else sequences[i][len(slices)]
+                for i in range(len(cuts))
+            ]
+            results = self.body([step] + carried + items + operands)  # noqa: RUF005  as above
             slices.append(results[1 + len(carried) :])
             carried = results[1 : 1 + len(carried)]
             step = step + 1
@@ -225,7 +308,10 @@ class ImportedNode(nn.Module):
         return self.converted(*inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ImportedNode, (self.model,)
+        return ImportedNode, (self.model,), self.__getstate__() | {"_modules": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_modules": self._modules})
 
 
 class ConvertedModule(fx.GraphModule):
@@ -237,29 +323,82 @@ class ConvertedModule(fx.GraphModule):
 
     onnx_source = ""  # what `verify` needs to know about the conversion, as JSON
 
+    _copies: dict[str, str] = {}  # noqa: RUF012  keys of older state dicts, and what holds each now
+    _folded: list[str] = []  # noqa: RUF012  the buffers that were computed from weights
+
+    # Trying to compile the graph's class is slow, and swallows a KeyboardInterrupt.
+    __jit_ignored_attributes__ = ["_graph", "_copies", "_folded"]  # noqa: RUF012
+
+    @property
+    def graph(self) -> fx.Graph:
+        """torch.export interprets a root's graph, past `_call_impl` and the hooks: so it gets one
+        that makes the call."""
+        if not (
+            captured_control_flow.is_exporting()
+            and sys._getframe(1).f_code is fx.Interpreter.__init__.__code__
+        ):
+            return self._graph
+        calling = fx.Graph()
+        arguments = map(calling.node_copy, self._graph.find_nodes(op="placeholder"))
+        calling.output(calling.call_function(self._call_impl, tuple(arguments)))
+        return calling
+
+    @graph.setter
+    def graph(self, graph: fx.Graph) -> None:
+        fx.GraphModule.graph.fset(self, graph)  # type: ignore[attr-defined]
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        if captured_control_flow.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            with free_sizes.kept_free():
+                return super()._call_impl(*args, **kwargs)
+        return super()._call_impl(*args, **kwargs)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        members = {**self._parameters, **self._buffers, **self._modules}
-        return load_module, (
-            graph_records.write(self.graph),
-            members,
-            self.onnx_source,
-            self.training,
-        )
+        self.__getstate__()  # with which torch refuses a parametrized module
+        return _blank_module, (_PICKLE_VERSION,), self._state()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ConvertedModule":
-        result: Any = super().__deepcopy__(memo)
-        result.onnx_source = self.onnx_source
+        result = memo[id(self)] = type(self).__new__(type(self))
+        result.__setstate__(copy.deepcopy(self._state(), memo))
         return result
 
     def __copy__(self) -> "ConvertedModule":
-        result = ConvertedModule(self, copy.deepcopy(self.graph))
-        result.onnx_source = self.onnx_source
+        result, (records, attributes) = type(self).__new__(type(self)), self._state()
+        tables = {key: copy.copy(x) for key, x in attributes.items() if isinstance(x, dict | set)}
+        result.__setstate__((records, attributes | tables))
         return result
+
+    def _state(self) -> tuple[list[graph_records.Record], dict[str, Any]]:
+        """The graph, and all that any module has: members, hooks and the user's attributes."""
+        made_anew = vars(fx.GraphModule({}, fx.Graph())).keys() - vars(nn.Module()).keys()
+        made_anew = (made_anew | {"_compiled_call_impl"}) - {"meta"}
+        attributes = {key: value for key, value in vars(self).items() if key not in made_anew}
+        return graph_records.write(self._graph), attributes
+
+    def __setstate__(self, state: Any) -> None:
+        records, attributes = state
+        fx.GraphModule.__init__(self, {}, fx.Graph())
+        nn.Module.__setstate__(self, attributes)
+        self.graph = graph_records.read(records)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
+        checkpoints.fit(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+def _blank_module(version: int) -> ConvertedModule:
+    if version > _PICKLE_VERSION:
+        raise RuntimeError(
+            f"the module was saved in format {version}, and this onnxrnn reads up to "
+            f"{_PICKLE_VERSION}: upgrade it"
+        )
+    return ConvertedModule.__new__(ConvertedModule)
 
 
 def load_module(
     records: list[graph_records.Record], members: dict[str, Any], source: str, training: bool
 ) -> ConvertedModule:
+    """Reads the pickles of version 0.1.0, which are format 1."""
     return assemble(graph_records.read(records), members, source).train(training)
 
 

@@ -26,13 +26,6 @@ def is_exporting_dynamic(size: int) -> bool:
     return not has_static_value(size)
 
 
-def is_exporting_computed(size: int) -> bool:
-    """Whether the size is a formula, such as that of a strided convolution's output."""
-    if torch.compiler.is_dynamo_compiling():  # which would fix the size in order to print it
-        return False
-    return is_exporting_dynamic(size) and not str(size).isidentifier()
-
-
 def refuse_tracing(what: str) -> None:
     if torch.jit.is_tracing():
         raise RuntimeError(f"Tracing would freeze {what}, which depends on the inputs. {_REMEDY}")
@@ -65,6 +58,7 @@ def _while_loop(
     proceed: Any,
     step: Tensor,
     carried: list[Tensor],
+    scanned: list[Tensor],
     operands: list[Tensor],
     axes: list[int],
 ) -> list[Tensor]:
@@ -74,7 +68,9 @@ def _while_loop(
     count, stops_early = len(carried), _may_stop_early(loop, proceed)
     if axes and not is_exporting_dynamic(steps) and steps > _MOST_RESERVED_STEPS:
         raise ValueError("the loop collects results, and has no limit on its steps")
-    examples = loop.body([step, *carried, *operands])[1 + count :] if axes else []
+    examples = (
+        loop.body([step, *carried, *_items(scanned, step), *operands])[1 + count :] if axes else []
+    )
     if any(has_free_unbacked_symbols(example) for example in examples):
         raise ValueError("the shape of a collected result depends on data, so it may vary by step")
     # Flat, as the strides of a tensor whose length is read from data could not be compared.
@@ -82,13 +78,13 @@ def _while_loop(
     limit = step.new_full([], steps)
     if not isinstance(proceed, Tensor):
         proceed = step.new_full([], proceed, dtype=torch.bool)
-    inputs = _copies(operands)
+    sequences, inputs = _copies(scanned), _copies(operands)
 
     def goes_on(step: Tensor, proceed: Tensor, *_: Tensor) -> Tensor:
         return proceed & (step < limit)
 
     def advance(step: Tensor, _: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
-        outputs = loop.body([step, *values[:count], *inputs])
+        outputs = loop.body([step, *values[:count], *_items(sequences, step), *inputs])
         proceed, results = outputs[0], list(outputs[1:])  # torch 2.11 traces `*results` as a tuple
         for i in range(count, len(results)):
             size = results[i].numel()
@@ -105,6 +101,10 @@ def _while_loop(
         axis %= example.dim()
         results[i] = stacked.movedim(0, axis).flatten(axis, axis + 1)
     return results
+
+
+def _items(sequences: Any, step: Tensor) -> list[Tensor]:
+    return [sequence.index_select(0, step.reshape(1)).squeeze(0) for sequence in sequences]
 
 
 def keep_both_branches(node: Any, condition: Tensor, operands: list[Tensor]) -> list[Tensor]:

@@ -1,11 +1,9 @@
 """`to_onnx`."""
 
+import operator
 import os
-import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,9 +11,12 @@ from torch import nn
 
 from ..._export import onnx_translation_table
 from ..._export.graph import NoOnnxNodeError
+from .._modes import in_eval_mode
 from .._read.signature import source_of
 from .arguments import read_arguments
-from .program import export_without_assumptions
+from .files import draft_of, writable
+from .kept_state import refuse_kept_state
+from .program import export_loosely
 
 _OPSET = 18  # the exporter's own, so that nothing is converted
 
@@ -42,50 +43,26 @@ def to_onnx(
     Raises:
         NotImplementedError: A layer has no ONNX node, as an LSTM with a projection has none.
         OSError: The file cannot be written.
-        RuntimeError: PyTorch cannot export the module.
+        RuntimeError: PyTorch cannot export the module, or it keeps state between calls.
     """
-    inputs = read_arguments(module, example_inputs)
-    target = _writable(path)
+    inputs, dynamic_shapes = read_arguments(module, example_inputs, dynamic_shapes)
+    target = writable(path)
 
     # Needs onnxscript, which is slow to import.
     from .onnx_cleanup import clean_up
 
     # Given the module itself, torch.onnx.export would silently fix any axis that gives trouble.
-    with _in_eval_mode(module):
-        exported = export_without_assumptions(module, inputs, dynamic_shapes)
+    with in_eval_mode(module):
+        refuse_kept_state(module, inputs, buffers_carry=False)
+        exported = export_loosely(module, inputs, dynamic_shapes)
     with warnings.catch_warnings():
         # The exporter takes a name that two inputs share for a conflict with itself.
         warnings.filterwarnings("ignore", r"# The axis name: (\w+) will not be used.*: \1\.$")
         program = _translate(exported, dynamic_shapes)
     source = source_of(module)
     clean_up(program.model, source.get("input_names", []), source.get("output_names", []))
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".onnxrnn-") as folder:
-        program.save(Path(folder, target.name), external_data=False)
-        for written in sorted(Path(folder).iterdir(), reverse=True):  # the weights come first
-            written.replace(target.with_name(written.name))
-
-
-def _writable(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a str or a Path, got {type(path).__name__}")
-    target = Path(path).resolve()
-    if target.is_dir():
-        raise IsADirectoryError(f"path must name a file, got the folder {os.fspath(path)!r}")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"path must lie in an existing folder, got {os.fspath(path)!r}")
-    return target
-
-
-@contextmanager
-def _in_eval_mode(module: nn.Module) -> Iterator[None]:
-    training = [each for each in module.modules() if each.training]
-    for each in training:
-        each.training = False
-    try:
-        yield
-    finally:
-        for each in training:
-            each.training = True
+    with draft_of(target) as draft:
+        program.save(draft, external_data=False)
 
 
 def _sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
@@ -97,13 +74,21 @@ def _sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = False) 
     return opset18.TopK(x, count, axis=axis, largest=int(descending))
 
 
+def _floor_divide(a: Any, b: Any) -> Any:
+    """Of sizes. The exporter's own is ONNX's Div, which rounds toward zero."""
+    from onnxscript import opset18
+
+    return opset18.Div(opset18.Sub(a, opset18.Mod(a, b)), b)
+
+
 def _translate(exported: Any, dynamic_shapes: Any) -> Any:
+    mended: dict[Any, Any] = {torch.ops.aten.sort.stable: _sort, operator.floordiv: _floor_divide}
     try:
         return torch.onnx.export(
             exported,
             dynamic_shapes=dynamic_shapes,  # for the axes' names
             opset_version=_OPSET,
-            custom_translation_table=onnx_translation_table() | {torch.ops.aten.sort.stable: _sort},
+            custom_translation_table=onnx_translation_table() | mended,
             optimize=False,
             verbose=False,
         )

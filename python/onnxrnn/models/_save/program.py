@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from .._runtime import ConvertedModule
+from .._runtime.free_sizes import without_assumptions
 
 _PACKING = frozenset({"pack_padded_sequence", "pad_packed_sequence", "_run_packed"})
 
@@ -17,10 +21,10 @@ def export_without_assumptions(
     module: nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any, **options: Any
 ) -> torch.export.ExportedProgram:
     """By default, torch.export takes for granted that no dynamic size is 0 or 1."""
-    from torch.fx.experimental import _config, symbolic_shapes  # slow to import
+    from torch.fx.experimental import symbolic_shapes  # slow to import
 
     try:
-        with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with without_assumptions():
             return torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes, **options)
     except symbolic_shapes.GuardOnDataDependentSymNode as error:
         if _PACKING.isdisjoint(frame.name for frame in traceback.extract_tb(error.__traceback__)):
@@ -29,6 +33,28 @@ def export_without_assumptions(
             "a PackedSequence cannot be exported: give the padded batch to a layer of onnxrnn.nn, "
             "with lengths="
         ) from error
+
+
+def export_loosely(
+    module: nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any
+) -> torch.export.ExportedProgram:
+    """A named axis of a converted module need not state the sizes that the model cannot take.
+
+    Any other module may branch on a size in Python, which only the strict form would reveal.
+    """
+    from torch._dynamo.exc import UserError  # slow to import
+
+    try:
+        return export_without_assumptions(module, inputs, dynamic_shapes)
+    except UserError as error:
+        if not isinstance(module, ConvertedModule):
+            raise
+        Dim = torch.export.Dim
+        unnamed = pytree.tree_map_only(Dim, lambda _: Dim.DYNAMIC, dynamic_shapes)
+        try:
+            return export_without_assumptions(module, inputs, unnamed)
+        except Exception:
+            raise error from None
 
 
 def export_most_general(

@@ -55,7 +55,7 @@ def export_as_scriptable(module: nn.Module, inputs: tuple, dynamic_shapes: Any) 
             graph.output(pytree.tree_unflatten(args[0], program.call_spec.out_spec))
         elif node.op != "placeholder" and node.target not in _ONLY_FOR_COMPILERS:
             copies[node] = graph.create_node(node.op, _target(node), args, kwargs)
-    result = fx.GraphModule(exported, graph).train(module.training)
+    result = _runtime.ConvertedModule(exported, graph).train(module.training)
     if isinstance(module, _runtime.ConvertedModule):
         result.onnx_source = module.onnx_source  # type: ignore[assignment]
     return result

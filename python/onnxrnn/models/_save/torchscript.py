@@ -10,6 +10,7 @@ from torch import nn
 
 from .. import _runtime
 from .arguments import read_arguments
+from .kept_state import left_as_it_was, refuse_kept_state
 from .scriptable import export_as_scriptable
 
 
@@ -31,15 +32,21 @@ def to_torchscript(
         RuntimeError: This PyTorch has no TorchScript, or the module cannot be compiled.
     """
     require_torchscript()
-    inputs = read_arguments(module, example_inputs)
+    inputs, dynamic_shapes = read_arguments(module, example_inputs, dynamic_shapes)
 
     with without_deprecation_warnings():
         if any(isinstance(each, _runtime.ConvertedModule) for each in module.modules()):
             # The compiler has no one type of error. Whatever else is wrong, export reports it.
             with suppress(Exception), torch.no_grad():
-                scripted = torch.jit.script(module)
-                scripted(*inputs)
-                return scripted
+                with left_as_it_was(module):
+                    trial = torch.jit.script(module)
+                    trial(*inputs)
+                return (
+                    trial
+                    if isinstance(module, _runtime.ConvertedModule)
+                    else torch.jit.script(module)
+                )
+        refuse_kept_state(module, inputs, buffers_carry=True)
         return torch.jit.script(export_as_scriptable(module, inputs, dynamic_shapes))
 
 

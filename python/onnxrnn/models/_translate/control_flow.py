@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from onnx import GraphProto
+from onnx import GraphProto, ValueInfoProto
 from torch import Tensor, fx, nn
 
 from .. import _runtime
@@ -59,14 +59,18 @@ def _loop(translator: Translator, b: Builder, op: Operation, scope: Scope) -> li
     def body(inner: Builder, step: fx.Node, carried: list[fx.Node]) -> list[Value]:
         # The body runs only while the condition holds. Without the input, its output is ignored.
         proceed = inner.scalar(True, torch.bool)
-        outputs = translator.translate(
-            inner, graph, _bound(graph, [step, proceed, *carried]), scope
-        )
+        counters = [_as_declared(inner, *each) for each in zip((step, proceed), graph.input)]  # noqa: B905
+        outputs = translator.translate(inner, graph, _bound(graph, [*counters, *carried]), scope)
         return outputs if condition is not None else [proceed, *outputs[1:]]
 
     steps = _NO_STEP_LIMIT if limit is None else b.one_int(limit)
     proceed = True if condition is None else _flag(b, condition)
     return _repeat(translator, b, op, body, steps, proceed, initial)
+
+
+def _as_declared(b: Builder, scalar: Any, info: ValueInfoProto) -> Value:
+    """A body may take its step number and its condition with shape [1]."""
+    return b.reshape(scalar, [1]) if len(info.type.tensor_type.shape.dim) == 1 else scalar
 
 
 def _scan(translator: Translator, b: Builder, op: Operation, scope: Scope) -> list[Value]:
@@ -88,7 +92,11 @@ def _scan(translator: Translator, b: Builder, op: Operation, scope: Scope) -> li
     def body(inner: Builder, step: fx.Node, carried: list[fx.Node]) -> list[Value]:
         items = []
         for tensor, axis in sequences:
-            item = inner.emit("squeeze", inner.emit(torch.index_select, tensor, axis, step), axis)
+            if isinstance(tensor, fx.Node):
+                item = inner.at_step(tensor, axis)
+            else:
+                picked = inner.emit(torch.index_select, tensor, axis, step)
+                item = inner.emit("squeeze", picked, axis)
             if (shape := shape_of(tensor)) is not None:
                 shape = tuple(size for i, size in enumerate(shape) if i != axis % len(shape))
             items.append(inner.typed(item, dtype_of(tensor), shape))
@@ -119,7 +127,7 @@ def _repeat(
     keeps_ranks = key not in translator.rank_changing_loops
     inner = Builder(b)
     step, *carried = arguments = [inner.argument() for _ in range(1 + len(initial))]
-    inner.typed(step, torch.int64, [])
+    inner.step = inner.typed(step, torch.int64, [])
     for argument, value in zip(carried, initial, strict=True):
         shape = shape_of(value) if keeps_ranks else None
         _typed_like(inner, argument, [value], shape and [None] * len(shape))
@@ -146,10 +154,12 @@ def _repeat(
     sources = [*pairs, *([value] for value in slices)]
 
     reads_condition = not (isinstance(condition, Tensor) and bool(condition))
+    arguments += inner.scanned.values()
+    scanned = [b.emit(torch.movedim, x, axis, 0) if axis else x for x, axis in inner.scanned]
     (module,), operands = _finish([inner], [[condition, *finals, *slices]], arguments)
     loop = _runtime.Loop(describe(op.node), module, reads_condition)
     results = b.call_module(
-        "loop", loop, steps, proceed, b.like(torch.int64), initial, operands, axes, empties
+        "loop", loop, steps, proceed, b.like(torch.int64), initial, operands, axes, empties, scanned
     )
     unpacked = b.unpack(results, len(shapes))
     return [_typed_like(b, *each) for each in zip(unpacked, sources, shapes, strict=True)]

@@ -6,7 +6,7 @@ import onnx
 import onnx.inliner
 from onnx import FunctionProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, helper
 
-from .._read.loading import domain_of
+from .._read.graphs import domain_of
 
 
 def is_defined(node: NodeProto, opset: int) -> bool:

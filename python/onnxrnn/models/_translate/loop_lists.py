@@ -8,7 +8,7 @@ from collections import Counter
 
 from onnx import GraphProto, NodeProto, helper
 
-from .._read.loading import domain_of, subgraphs, walk
+from .._read.graphs import domain_of, subgraphs, walk
 
 # An attribute of the rewritten node. For each of its last outputs: the axis, then new_axis.
 JOINS = "onnxrnn.joins"

@@ -9,13 +9,29 @@ from torch import fx
 from .. import _runtime
 from .._graph.builder import Builder
 from .._graph.operation import Operation
-from .._read.loading import domain_of
+from .._read.graphs import domain_of, name_of_operator, subgraphs
 from .function_bodies import as_graph
+from .onnx2fx_forms import FORMS, check_element_types
 
 
-def has_handler(node: NodeProto, opsets: dict[str, int]) -> bool:
-    domain = domain_of(node)
-    return op_registry.is_supported(node.op_type, domain, opsets.get(domain, 1))
+def has_users_handler(node: NodeProto, opsets: dict[str, int]) -> bool:
+    origin = _origin_of_handler(node, opsets)
+    if origin is None or origin.startswith("onnx2fx.ops."):
+        return False
+    # onnx2fx builds some handlers with helpers that a user may call too.
+    return not (origin.startswith("onnx2fx.") and name_of_operator(node) in FORMS)
+
+
+def has_checked_handler(node: NodeProto, opsets: dict[str, int]) -> bool:
+    return name_of_operator(node) in FORMS and _origin_of_handler(node, opsets) is not None
+
+
+def _origin_of_handler(node: NodeProto, opsets: dict[str, int]) -> str | None:
+    """The name of the handler's module. Subgraphs read outer values, which it would not get."""
+    key = node.op_type, domain_of(node), opsets.get(domain_of(node), 1)
+    if not op_registry.is_supported(*key) or any(subgraphs(node)):
+        return None
+    return getattr(op_registry.get_handler(*key), "__module__", None) or ""
 
 
 class Importer:
@@ -32,6 +48,10 @@ class Importer:
             self._converted[model] = _runtime.ImportedNode(model)
         module = self._converted[model]
         inputs = [value for value in op.inputs if value is not None]
+        if not has_users_handler(op.node, self._opsets):
+            check_element_types(op, module)
+            if op.type == "AffineGrid" and op.attribute("align_corners"):
+                inputs[1] = b.call(_runtime.check_grid_size, inputs[1])
 
         # Later steps take inline calls for pure, which a custom operator's need not be.
         if domain_of(op.node) == "" and all(map(_is_portable, module.converted.graph.nodes)):

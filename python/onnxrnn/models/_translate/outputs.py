@@ -1,30 +1,49 @@
-"""Ends the model's graph."""
+"""Ends the model's graph. No output shares memory with an input, the module or another output."""
 
 import operator
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 from .. import _runtime
 from .._graph.builder import Builder
-from .._graph.values import Value, dtype_of
+from .._graph.helpers import viewed_node
+from .._graph.values import OTHER_TYPE, Value, dtype_of
 
-_VIEWS = frozenset(
-    {"expand", "expand_as", "flatten", "narrow", "permute", "reshape", "select", "squeeze", "t"}
-    | {"to", "unsqueeze", operator.getitem, torch.movedim, torch.split, _runtime.unsqueeze}
+_LAYERS = (torch.ops.onnxrnn.lstm, torch.ops.onnxrnn.gru, torch.ops.onnxrnn.rnn)
+# Calls that always give a new tensor. The result of any other is copied, to be safe.
+_ALLOCATING = {F.batch_norm, F.linear, F.relu} | {
+    getattr(torch, name)
+    for name in """add argmax cat clamp conv1d conv2d conv_transpose1d conv_transpose2d div
+    index_put layer_norm log_softmax matmul mul sigmoid slice_scatter softmax stack sub
+    tanh""".split()  # noqa: SIM905
+}
+_SEQUENCES = (
+    _runtime.as_sequence,
+    _runtime.empty_sequence,
+    _runtime.with_erased,
+    _runtime.with_inserted,
 )
 
 
 def return_outputs(b: Builder, outputs: list[Value]) -> None:
-    # A caller who changes an output in place must not change the module.
-    results = [
-        b.emit("clone", x) if dtype_of(x) and _may_alias_member(x) else x
-        for x in b.localize(outputs)
-    ]
+    given_away: set[fx.Node] = set()
+    results = []
+    for node in b.localize(outputs):
+        owner = viewed_node(node)
+        if _allocates(owner) and owner not in given_away:
+            given_away.add(owner)
+            results.append(node)
+        elif OTHER_TYPE in node.meta or node.target in _SEQUENCES:
+            results.append(b.emit_anew(_runtime.copy_each, node))
+        else:
+            results.append(b.emit_anew("clone" if dtype_of(node) else _runtime.copy_any, node))
     b.graph.output(results[0] if len(results) == 1 else tuple(results))
 
 
-def _may_alias_member(node: fx.Node) -> bool:
-    if node.target in _VIEWS and node.op != "placeholder":
-        return _may_alias_member(node.all_input_nodes[0])
-    return node.op == "get_attr" or (node.op == "call_module" and node.target[:5] != "_node")  # type: ignore[index]
+def _allocates(node: Any) -> bool:
+    if node.target is operator.getitem:
+        return node.args[0].target in _LAYERS
+    return node.op == "call_function" and node.target in _ALLOCATING

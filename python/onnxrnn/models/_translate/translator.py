@@ -1,6 +1,7 @@
 """Walks an ONNX graph, folding what is constant and writing FX nodes for the rest."""
 
 from collections import ChainMap, Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +11,15 @@ from torch import Tensor, fx, nn
 
 from .._graph.builder import Builder
 from .._graph.operation import Operation
-from .._graph.values import INITIAL, Scope, Unknown, Value, initial_of
-from .._read.loading import domain_of, nodes_in_order, subgraphs
+from .._graph.values import INITIAL, Scope, Unknown, Value, dtype_of, initial_of, shape_of
+from .._read.graphs import RANDOM_OPERATORS, domain_of, name_of_operator, nodes_in_order, walk
 from .._read.names import describe
 from .._read.tensors import from_proto, from_sparse_proto
 from . import function_bodies, onnx2fx, size_arithmetic
 from .control_flow import CONTROL_FLOW
-from .handlers import HANDLERS, WRONG_IN_ONNX2FX
+from .handlers import AFTER_USERS, HANDLERS
 from .loop_lists import join_lists_in_loops
+from .onnx2fx_forms import FORMS
 from .type_inference import TypeInference, is_fully_known, least_bytes
 from .weights import Weights
 
@@ -25,31 +27,27 @@ MAX_FOLDED_BYTES = 256 * 2**20  # one constant
 MAX_FOLDED_BYTES_IN_ALL = 2 * 2**30
 _ALWAYS_FOLDED_BYTES = 1024  # shapes and axes must fold however much has been spent
 
-_RANDOM = frozenset(
-    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()  # noqa: SIM905
-)
 _OWN = frozenset({"Constant", "Shape", "Size", *CONTROL_FLOW, *HANDLERS})
+# These sum or square their input on the way to a result that float16 may well hold.
+_WIDENED = frozenset(
+    """GlobalLpPool LpNormalization LpPool LRN Mean QuantizeLinear ReduceLogSum ReduceProd
+    Sum""".split()  # noqa: SIM905
+)
+_DEFINITION_FIRST = frozenset(
+    {"SpaceToDepth"}
+)  # onnx2fx lacks the mode of the opsets that define it
 
 
-def unsupported_operators(nodes: list[NodeProto], opsets: dict[str, int]) -> Counter[str]:
-    return Counter(
-        f"{domain_of(node)}.{node.op_type}".lstrip(".")
-        for node in nodes
-        if not _is_supported(node, opsets)
-    )
+def unsupported_operators(nodes: Iterable[NodeProto], opsets: dict[str, int]) -> Counter[str]:
+    return Counter(name_of_operator(node) for node in nodes if not _is_supported(node, opsets))
 
 
 def _is_supported(node: NodeProto, opsets: dict[str, int]) -> bool:
-    if domain_of(node) == "" and node.op_type in _OWN:
-        return True
-    return _can_import(node, opsets) or function_bodies.is_defined(node, opsets[""])
-
-
-def _can_import(node: NodeProto, opsets: dict[str, int]) -> bool:
     return (
-        onnx2fx.has_handler(node, opsets)
-        and not any(subgraphs(node))
-        and not (domain_of(node) == "" and node.op_type in WRONG_IN_ONNX2FX)
+        name_of_operator(node) in _OWN
+        or onnx2fx.has_users_handler(node, opsets)
+        or onnx2fx.has_checked_handler(node, opsets)
+        or function_bodies.is_defined(node, opsets[""])
     )
 
 
@@ -73,7 +71,25 @@ class Translator:
         self._inference = TypeInference(opsets)
         self._importer = onnx2fx.Importer(opsets)
         self._names: dict[int, tuple[str, Tensor]] = {}  # holding the tensor keeps its id its own
+        self._stored: set[int] = set()
         self._folded_bytes = 0
+
+    def translate_model(
+        self, b: Builder, graph: GraphProto, inputs: dict[str, Value]
+    ) -> list[Value]:
+        """A refusal lists every missing operator. One in an untaken branch does no harm."""
+        try:
+            return self.translate(b, graph, inputs)
+        except _UnsupportedNode as error:
+            if not (missing := unsupported_operators(walk(graph.node), self.opsets)):
+                raise
+            message = f"{error}. The model's unsupported operators are {sorted(missing)!a}"
+            if any(name.startswith("com.microsoft.nchwc.") for name in missing):
+                message += (
+                    ". ONNX Runtime optimised it for one processor; convert the original, or one "
+                    "optimised up to ORT_ENABLE_EXTENDED"
+                )
+            raise NotImplementedError(message) from error.__cause__
 
     def translate(
         self, b: Builder, graph: GraphProto, inputs: dict[str, Value], outer: Scope | None = None
@@ -105,6 +121,9 @@ class Translator:
             tensor = self._weights.origin(tensor)
         return self._names.get(id(tensor), ("constant",))[0]
 
+    def is_stored(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._stored
+
     def _bind(self, scope: Scope, name: str, value: Value) -> None:
         scope[name] = value
         if isinstance(value, Tensor):
@@ -112,6 +131,7 @@ class Translator:
 
     def _store(self, scope: Scope, name: str, tensor: Tensor) -> None:
         self._bind(scope, name, tensor)
+        self._stored.add(id(tensor))
         if self._weights:
             self._weights.note_stored(tensor)
 
@@ -138,26 +158,41 @@ class Translator:
         results = size_arithmetic.compute(b, op) if domain_of(op.node) == "" else None
         if results is None:
             b.folding = self._may_fold(b, op)
-            results = self._handle(b, op)
+            results = self._handle_widened(b, op) if _overflows(op) else self._handle(b, op)
             b.folding = True
         results = results if isinstance(results, list) else [results]
         for result, inferred in zip(results, op.inferred, strict=False):
             self._inference.record(b, result, inferred)
         return results
 
+    def _handle_widened(self, b: Builder, op: Operation) -> list[Any]:
+        x = op.inputs[0]
+        wide = b.typed(b.call("float", x), torch.float32, shape_of(x))
+        results = self._handle(b, replace(op, inputs=[wide, *op.inputs[1:]]))
+        result = results[0] if isinstance(results, list) else results
+        return [result if op.type == "QuantizeLinear" else b.call("to", result, x)]
+
     def _handle(self, b: Builder, op: Operation) -> Any:
-        domain = domain_of(op.node)
+        name, domain = name_of_operator(op.node), domain_of(op.node)
         problem = (
             f"this operator is not supported (domain {domain!a}, opset {self.opsets.get(domain)})"
         )
-        if domain == "" and op.type in HANDLERS:
+        is_users = onnx2fx.has_users_handler(op.node, self.opsets)
+        if name in HANDLERS and not (is_users and name in AFTER_USERS):
             try:
-                return HANDLERS[op.type](b, op)
+                return HANDLERS[name](b, op)
             except Unknown as unknown:
                 problem = f"{unknown} must be known; fix it with constants= or input_shapes="
-        if _can_import(op.node, self.opsets):
+        is_defined = function_bodies.is_defined(op.node, op.opset)
+        if is_users:
             return self._importer.convert(b, op)
-        if not function_bodies.is_defined(op.node, op.opset):
+        if onnx2fx.has_checked_handler(op.node, self.opsets) and not (
+            is_defined and name in _DEFINITION_FIRST
+        ):
+            if (unfit := FORMS[name].problem(op)) is None:
+                return self._importer.convert(b, op)
+            raise NotImplementedError(problem if name in HANDLERS else unfit)
+        if not is_defined:
             raise NotImplementedError(problem)
         types = [None if x is None else self._inference.type_of(x) for x in op.inputs]
         graph = function_bodies.expand(op.node, op.opset, [each or TypeProto() for each in types])
@@ -169,7 +204,7 @@ class Translator:
             raise error.__cause__ or error from None
 
     def _may_fold(self, b: Builder, op: Operation) -> bool:
-        if op.type in _RANDOM:
+        if op.type in RANDOM_OPERATORS:
             return False
         wanted = [each for each, name in zip(op.inferred, op.node.output, strict=True) if name]
         size = sum(least_bytes(each) or 0 for each in wanted)
@@ -191,6 +226,11 @@ class Translator:
             for result, initial in zip(results, folded, strict=False):
                 if isinstance(result, fx.Node) and isinstance(initial, Tensor):
                     result.meta[INITIAL] = initial
+
+
+def _overflows(op: Operation) -> bool:
+    is_standard = domain_of(op.node) == "" and op.type in _WIDENED
+    return is_standard and dtype_of(op.inputs[0]) in (torch.float16, torch.bfloat16)
 
 
 def _look_up(scope: Scope, name: str) -> Value:

@@ -13,10 +13,18 @@ from torch import fx
 
 from .._graph.builder import Builder
 from .._graph.values import OTHER_TYPE, ShapeOf, Size, Value, dtype_of, initial_of, shape_of
-from .._read.loading import domain_of
+from .._read.graphs import domain_of, name_of_operator
 from .._read.tensors import ONNX_DTYPES, TORCH_DTYPES, to_numpy
 
 _MOST_ELEMENTS_READ = 1024  # rules read only shapes, axes and scales
+# ONNX Runtime's operators whose results have the type of a standard one's, on so many inputs.
+_LIKE_STANDARD = {
+    "com.microsoft.FusedConv": ("Conv", 3),
+    "com.microsoft.FusedGemm": ("Gemm", 3),
+    **{f"com.microsoft.{kind}Gelu": ("Identity", 1) for kind in ("", "Bias", "Fast", "Quick")},
+    "com.microsoft.SimplifiedLayerNormalization": ("Identity", 1),
+    "SimplifiedLayerNormalization": ("Identity", 1),
+}
 
 
 class TypeInference:
@@ -27,6 +35,8 @@ class TypeInference:
     def infer(self, node: NodeProto, inputs: list[Any]) -> list[TypeProto | None]:
         """None where nothing is known. An invalid node is no error here: it may never run."""
         named = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
+        if stand_in := _LIKE_STANDARD.get(name_of_operator(node)):
+            node = _as_standard(node, *stand_in)
         types = self._apply_rule(node, named, shapes=True)
         types = types or self._apply_rule(node, named, shapes=False)
         return [types.get(name) for name in node.output]
@@ -88,6 +98,13 @@ class TypeInference:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value
         return self._symbols.get(dim.dim_param)
+
+
+def _as_standard(node: NodeProto, op_type: str, inputs: int) -> NodeProto:
+    standard = helper.make_node(op_type, node.input[:inputs], node.output)
+    known = onnx.defs.get_schema(op_type).attributes
+    standard.attribute.extend(each for each in node.attribute if each.name in known)
+    return standard
 
 
 def least_bytes(inferred: TypeProto | None) -> int | None:

@@ -25,8 +25,9 @@ _DEFAULT_STATES = {"Expand": (0,), "Tile": (0,), "GRU": (5,), "LSTM": (5, 6), "R
 _SIZE_ARITHMETIC = frozenset({"Add", "Concat", "Div", "Max", "Min", "Mul", "Sub", "Where"})
 # Layers whose constant inputs are weights even if they have one element.
 _LAYERS = frozenset(
-    """BatchNormalization Conv ConvTranspose Gemm GroupNormalization GRU InstanceNormalization
-    LayerNormalization LSTM MatMul PRelu RMSNormalization RNN""".split()  # noqa: SIM905
+    """BatchNormalization Conv ConvTranspose FusedConv FusedGemm FusedMatMul Gemm
+    GroupNormalization GRU InstanceNormalization LayerNormalization LSTM MatMul PRelu
+    RMSNormalization RNN""".split()  # noqa: SIM905
 )
 
 
@@ -36,13 +37,14 @@ class Weights:
     def __init__(self) -> None:
         self._stored: dict[int, Tensor] = {}
         self._parameters: dict[int, nn.Parameter] = {}
+        self._origins: dict[int, Tensor] = {}
 
     def note_stored(self, tensor: Tensor) -> None:
         if tensor.is_floating_point() and tensor.dim() > 0 and bool(tensor.isfinite().all()):
             self._stored[id(tensor)] = tensor
 
     def origin(self, parameter: Tensor) -> Tensor:
-        return next(self._stored[key] for key, p in self._parameters.items() if p is parameter)
+        return self._origins[id(parameter)]
 
     def inputs_for(self, b: Builder, node: NodeProto, inputs: list[Value | None]) -> list:
         """The node's inputs, with parameters in place of the constants that it uses as weights."""
@@ -66,6 +68,7 @@ class Weights:
             return value
         if id(tensor) not in self._parameters:
             self._parameters[id(tensor)] = nn.Parameter(tensor.clone())
+            self._origins[id(self._parameters[id(tensor)])] = tensor
         return b.localize(self._parameters[id(tensor)])
 
 

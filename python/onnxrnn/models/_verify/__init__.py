@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
+from .._modes import in_eval_mode
 from .._read.loading import Model, load_model
 from .._read.signature import Constants, InputShapes, Signature, as_input, source_of
 from .comparison import compare
 from .reference import Reference
 from .report import Report
 from .samples import Inputs, find_samples
+from .traits import Traits
 
 
 def verify(
@@ -34,7 +37,8 @@ def verify(
     Returns:
         A printable report, which is true if each element is within 1e-4 of ONNX Runtime's:
         absolute up to 1, and relative above. An element that ONNX Runtime itself cannot hold
-        steady under a change of the inputs' last bit may differ by more, up to 1e-3.
+        steady under a change of the inputs' last bit may differ by more, up to 1e-3. The report
+        says where an output is too random or chaotic to judge.
 
     Raises:
         ImportError: ONNX Runtime is not installed.
@@ -45,17 +49,41 @@ def verify(
     if not callable(module):
         raise TypeError(f"module must be callable, got {type(module).__name__}")
     proto = load_model(model)
-    remembered = source_of(module)
-    signature = Signature.read(
-        proto.graph,
-        remembered.get("constants") if constants is None else constants,
-        remembered.get("input_shapes") if input_shapes is None else input_shapes,
+    # A file that `to_onnx` wrote from the module lacks the inputs that were fixed.
+    names, remembered = {info.name for info in proto.graph.input}, source_of(module)
+    if constants is None:
+        constants = {k: v for k, v in remembered.get("constants", {}).items() if k in names}
+    if input_shapes is None:
+        shapes = remembered.get("input_shapes", {})
+        input_shapes = {k: v for k, v in shapes.items() if k in names and k not in constants}
+    signature = Signature.read(proto.graph, constants, input_shapes)
+    reference, notes = Reference(model, signature, Traits.read(proto.graph)), []
+    if inputs is None:
+        found = find_samples(proto.graph, signature.inputs, reference)
+        samples, notes = found.inputs, found.notes()
+    elif _is_nested(inputs, signature):
+        leaves, structure = pytree.tree_flatten(inputs)
+        samples, module = [_by_name(signature, leaves)], _Unflattening(module, structure)
+    else:
+        samples = [_by_name(signature, inputs)]
+    with in_eval_mode(module):
+        return Report(compare(reference, module, samples), notes)
+
+
+def _is_nested(inputs: Any, signature: Signature) -> bool:
+    """As (x, (h, c)) is, for a file in which `to_onnx` gave each tensor an input."""
+    return isinstance(inputs, tuple | list) and len(inputs) < len(signature.inputs) == len(
+        pytree.tree_leaves(inputs)
     )
-    reference = Reference(model, signature)
-    if inputs is not None:
-        return compare(reference, module, [_by_name(signature, inputs)], [])
-    samples = find_samples(proto.graph, signature.inputs, reference)
-    return compare(reference, module, samples.inputs, samples.notes())
+
+
+class _Unflattening(torch.nn.Module):
+    def __init__(self, module: Callable[..., Any], structure: pytree.TreeSpec) -> None:
+        super().__init__()
+        self.module, self.structure = module, structure
+
+    def forward(self, *leaves: torch.Tensor) -> Any:
+        return self.module(*pytree.tree_unflatten(leaves, self.structure))
 
 
 def _by_name(signature: Signature, inputs: Any) -> Inputs:

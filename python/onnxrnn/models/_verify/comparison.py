@@ -1,5 +1,6 @@
 """Runs a module beside the reference, and measures how far apart they are."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from .._read.tensors import from_numpy
 from .reference import Reference
-from .report import Comparison, Report
+from .report import Comparison
 from .samples import Inputs
+from .traits import Traits
 
 _TOLERANCE = 1e-4
 _HALF_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -19,31 +22,85 @@ _HALF_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Some models amplify float32's rounding beyond the tolerance in a few elements, in any runtime.
 _NUDGES = 8
 _SPREADS = 4
-_MOST_ROUNDING = 1e-3
+_MOST_ROUNDING = 10  # tolerances
+_LEAST_CHAOS = 1e-2
 
 
 def compare(
-    reference: Reference, module: Callable[..., Any], samples: list[Inputs], notes: list[str]
-) -> Report:
+    reference: Reference,
+    module: Callable[..., Any],
+    samples: list[Inputs],
+    least_tolerance: float = 0.0,
+) -> list[Comparison]:
+    traits = reference.traits
+    least_tolerance = max([least_tolerance, *map(_HALF_TOLERANCES.__getitem__, traits.half_types)])
     comparisons = []
     for inputs in samples:
         expected = reference(inputs)
         shapes = {name: tuple(value.shape) for name, value in inputs.items()}
         try:
-            results = _run(module, inputs)
-            if len(results) != len(expected):
-                raise ValueError(f"expected {len(expected)} outputs, got {len(results)}")
+            results = _match(_run(module, inputs, traits), list(expected.values()))
         except Exception as error:
             problem = f"the module failed: {type(error).__name__}: {_gist(error)}"
             comparisons += [Comparison(name, shapes, math.inf, 0, problem) for name in expected]
             continue
+        nudged = functools.cache(functools.partial(_nudged_runs, reference, inputs))
         for (name, theirs), ours in zip(expected.items(), results, strict=True):
-            each = Comparison(name, shapes, *_measure(ours, theirs))
-            if each.tolerance < each.error <= _MOST_ROUNDING and isinstance(ours, Tensor):
-                allowed = each.tolerance + _SPREADS * _spread(reference, inputs, name, theirs)
-                each = replace(each, is_rounding=bool((_errors(ours, theirs) <= allowed).all()))
+            if name in traits.random_outputs:
+                comparisons.append(_compare_random(name, shapes, ours, theirs, nudged))
+                continue
+            largest, tolerance, problem = _measure(ours, theirs)
+            each = Comparison(
+                name, shapes, largest, tolerance and max(tolerance, least_tolerance), problem
+            )
+            if each.tolerance < each.error < math.inf:
+                each = _allow_for_rounding(each, ours, theirs, [run[name] for run in nudged()])
             comparisons.append(each)
-    return Report(comparisons, notes)
+    return comparisons
+
+
+def _match(results: Any, expected: list[Any]) -> list[Any]:
+    """One result for each output. The ONNX exporter flattens nested ones, and drops None."""
+    if len(expected) == 1 and isinstance(expected[0], list):
+        return [results]
+    if not any(isinstance(each, list) for each in expected):
+        results = [leaf for leaf in pytree.tree_leaves(results) if leaf is not None]
+    if len(results) != len(expected):
+        raise ValueError(f"expected {len(expected)} outputs, got {len(results)}")
+    return list(results)
+
+
+def _compare_random(name: str, shapes: Any, ours: Any, theirs: Any, nudged: Any) -> Comparison:
+    problem = _measure(ours, theirs)[2]
+    if problem and any(_measure(_as_tensors(run[name]), theirs)[2] for run in nudged()):
+        problem = ""  # the shape is random too
+    if not problem and _is_finite(_as_tensors(theirs)) and not _is_finite(ours):
+        problem = "expected finite values"
+    return Comparison(name, shapes, math.inf if problem else 0, 0, problem, is_random=True)
+
+
+def _allow_for_rounding(each: Comparison, ours: Any, theirs: Any, nudged: list[Any]) -> Comparison:
+    moved = [_as_tensors(run) for run in nudged]
+    spreads = [_errors(run, theirs) for run in moved if not _measure(run, theirs)[2]]
+    if not spreads:
+        return each
+    errors, spread = _errors(ours, theirs), torch.stack(spreads)
+    if each.error <= _MOST_ROUNDING * each.tolerance:
+        allowed = each.tolerance + _SPREADS * spread.amax(0)
+        if (errors <= allowed).all():
+            return replace(each, is_rounding=True)
+    is_chaotic = _LEAST_CHAOS <= spread.max() < math.inf
+    return replace(
+        each, is_chaotic=bool(is_chaotic and errors.norm() <= 2 * spread.norm(dim=1).max())
+    )
+
+
+def _as_tensors(result: Any) -> Any:
+    return [*map(from_numpy, result)] if isinstance(result, list) else from_numpy(result)
+
+
+def _is_finite(result: Any) -> bool:
+    return all(x.isfinite().all() for x in pytree.tree_leaves(result))
 
 
 def _gist(error: Exception) -> str:
@@ -51,18 +108,18 @@ def _gist(error: Exception) -> str:
     return (str(error).strip().splitlines() or [""])[-1]
 
 
-def _run(module: Callable[..., Any], inputs: Inputs) -> list[Any]:
+def _run(module: Callable[..., Any], inputs: Inputs, traits: Traits) -> Any:
     """Calls the module on its own device, and in its own dtype if it was moved to another."""
     members = list(module.state_dict().values()) if isinstance(module, torch.nn.Module) else []
     floats = {member.dtype for member in members if member.is_floating_point()}
     arguments = [value.to(members[0].device if members else "cpu") for value in inputs.values()]
+    floats -= traits.half_types  # the model casts to these itself
     if len(floats) == 1 and len({x.dtype for x in arguments if x.is_floating_point()}) == 1:
         moved = [x.to(*floats) if x.is_floating_point() else x for x in arguments]
     else:
         moved = arguments
     with torch.no_grad():
-        results = module(*moved)
-    return list(results) if isinstance(results, tuple | list) else [results]
+        return module(*moved)
 
 
 def _measure(ours: Any, theirs: Any) -> tuple[float, float, str]:
@@ -87,24 +144,24 @@ def _measure(ours: Any, theirs: Any) -> tuple[float, float, str]:
     return (errors.max().item() if errors.numel() else 0.0), tolerance, ""
 
 
-def _errors(ours: Tensor, theirs: Any) -> Tensor:
-    ours, expected = ours.cpu().double(), from_numpy(theirs).double()
+def _errors(ours: Any, theirs: Any) -> Tensor:
+    """For each element of a tensor, or of a sequence of them, in one row."""
+    ours, expected = (
+        torch.cat([x.cpu().double().flatten() for x in pytree.tree_leaves(each)])
+        for each in (ours, _as_tensors(theirs))
+    )
     errors = ((ours - expected).abs() / expected.abs().clamp(min=1)).nan_to_num(math.inf, math.inf)
     return errors.masked_fill((ours == expected) | (ours.isnan() & expected.isnan()), 0)
 
 
-def _spread(reference: Reference, inputs: Inputs, output: str, expected: Any) -> Tensor:
-    """How far each element moves in ONNX Runtime when the inputs change in their last bit."""
+def _nudged_runs(reference: Reference, inputs: Inputs) -> list[dict[str, Any]]:
+    """ONNX Runtime's results when the inputs change in the last bit that the model keeps."""
     generator = torch.Generator().manual_seed(0)
 
     def nudge(x: Tensor) -> Tensor:
         if not x.is_floating_point():
             return x
-        return x * (1 + torch.finfo(x.dtype).eps * torch.randn(x.shape, generator=generator).to(x))
+        step = max(torch.finfo(dtype).eps for dtype in (x.dtype, *reference.traits.half_types))
+        return x * (1 + step * torch.randn(x.shape, generator=generator).to(x))
 
-    spread = torch.zeros(expected.shape, dtype=torch.float64)
-    for _ in range(_NUDGES):
-        moved = from_numpy(reference({name: nudge(x) for name, x in inputs.items()})[output])
-        if moved.shape == spread.shape:
-            spread = spread.maximum(_errors(moved, expected))
-    return spread
+    return [reference({name: nudge(x) for name, x in inputs.items()}) for _ in range(_NUDGES)]

@@ -1,43 +1,88 @@
-"""The model in ONNX Runtime."""
+"""The model in ONNX Runtime, in a process of its own."""
 
+import importlib.util
 import os
+import pickle
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from onnx import ModelProto
 
+from ... import _signals
 from .._read.loading import Model
 from .._read.signature import Signature
 from .._read.tensors import to_numpy
+from . import worker
 from .samples import Inputs
+from .traits import Traits
 
 
 class Reference:
-    """The model in ONNX Runtime, with the constants filled in."""
+    """Maps inputs to outputs by name, with the constants filled in."""
 
-    def __init__(self, model: Model, signature: Signature, threads: int = 0) -> None:
-        try:
-            import onnxruntime
-        except ImportError:
-            raise ImportError(
-                'ONNX Runtime is not installed: pip install "onnxrnn[verify]"'
-            ) from None
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        options.intra_op_num_threads = threads
+    def __init__(
+        self,
+        model: Model,
+        signature: Signature,
+        traits: Traits,
+        threads: int = 0,
+        as_shipped: bool = False,
+    ) -> None:
+        if importlib.util.find_spec("onnxruntime") is None:
+            raise ImportError('ONNX Runtime is not installed: pip install "onnxrnn[verify]"')
         source = model.SerializeToString() if isinstance(model, ModelProto) else os.fspath(model)
-        try:
-            self.session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
-        except Exception as error:
-            raise ValueError(f"ONNX Runtime cannot load the model: {error}") from None
+        # The optimiser crashes on float16 models. But only it can keep int8 sums from saturating.
+        level = "ORT_ENABLE_EXTENDED" if traits.has_int8_products else "ORT_DISABLE_ALL"
+        self.traits = traits
+        self._settings = source, threads, None if as_shipped else level
         self._constants = signature.constants
-
-    def feeds(self, inputs: Inputs) -> dict[str, Any]:
-        return {name: to_numpy(value) for name, value in (self._constants | inputs).items()}
+        self._start()
 
     def __call__(self, inputs: Inputs) -> dict[str, Any]:
+        if not self._stop.alive:
+            self._start()
+        return dict(zip(self._names, self._ask("run", self._feeds(inputs)), strict=True))
+
+    def in_this_process(self, inputs: Inputs) -> Callable[[], object]:
+        """A call to time, once it has been seen not to crash."""
+        self(inputs)
+        self._stop()
+        return partial(worker.open_session(*self._settings).run, None, self._feeds(inputs))
+
+    def _feeds(self, inputs: Inputs) -> dict[str, Any]:
+        return {name: to_numpy(value) for name, value in (self._constants | inputs).items()}
+
+    def _start(self) -> None:
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-P", worker.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        )
+        _signals.cleanups.add(self._process.kill)
+        self._stop = weakref.finalize(self, _end, self._process)
+        self._names = self._ask("load", self._settings)
+
+    def _ask(self, verb: str, request: Any) -> Any:
         try:
-            results = self.session.run(None, self.feeds(inputs))
-        except Exception as error:
-            raise ValueError(f"ONNX Runtime cannot run the model: {error}") from None
-        names = [output.name for output in self.session.get_outputs()]
-        return dict(zip(names, results, strict=True))
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            result, problem = pickle.load(self._process.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            problem = f"it crashed, with status {self._process.wait()}"
+            self._stop()
+        if problem is not None:
+            raise ValueError(f"ONNX Runtime cannot {verb} the model: {problem}")
+        return result
+
+
+def _end(process: Any) -> None:
+    process.kill()
+    with suppress(BrokenPipeError), process:  # closes the pipes, and waits
+        _signals.cleanups.discard(process.kill)

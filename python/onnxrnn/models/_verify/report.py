@@ -15,9 +15,11 @@ class Comparison:
     tolerance: float
     problem: str = ""  # why the values could not be compared
     is_rounding: bool = False  # over the tolerance only where ONNX Runtime is as unsteady itself
+    is_chaotic: bool = False  # rounding moves ONNX Runtime by 1% or more, and we are no further off
+    is_random: bool = False  # so only the shape, type and finiteness were compared
 
     def __bool__(self) -> bool:
-        return self.error <= self.tolerance or self.is_rounding
+        return self.error <= self.tolerance or self.is_rounding or self.is_chaotic
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,5 +42,10 @@ class Report:
             verdict = "" if each.error <= each.tolerance else f", over {each.tolerance:g}"
             if each.is_rounding:
                 verdict += " only where rounding the inputs moves ONNX Runtime about as much"
-            lines.append(f"    {each.output}: {each.problem or f'error {each.error:.1e}{verdict}'}")
+            if each.is_chaotic:
+                verdict += ", but rounding the inputs moves ONNX Runtime as much, so it says little"
+            finding = f"error {each.error:.1e}{verdict}"
+            if each.is_random:
+                finding = "random, so only its shape, type and finiteness were compared"
+            lines.append(f"    {each.output}: {each.problem or finding}")
         return "\n".join(map(printable, lines + self.notes))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from onnx import GraphProto
 
-from .._read.loading import walk
+from .._read.graphs import walk
 from .._read.signature import Port
 from .._read.tensors import from_proto
 
@@ -72,6 +72,14 @@ def find_samples(graph: GraphProto, ports: list[Port], run: Callable[[Inputs], o
             "found no input sizes that the model accepts; give the shapes, or pass inputs. "
             f"The first try gave: {str(errors[0]).strip().splitlines()[0]}"
         ) from errors[0]
+
+    # Near its smallest size a model may normalise over one frame, which only amplifies rounding.
+    for axis in axes:
+        if base[axis] >= _USUAL_SIZE and attempt(base | {axis: base[axis] // 2}, 0) is None:
+            for factor in (8, 2):
+                if (longer := attempt(base | {axis: factor * base[axis]}, 0)) is not None:
+                    base, first = base | {axis: factor * base[axis]}, longer
+                    break
 
     found, unvaried, singles = [first], list(axes), {}
     for together in _groups(axes, unvaried):

@@ -1,4 +1,4 @@
-"""ONNX's own node tests, for the operators that we do not leave to onnx2fx."""
+"""ONNX's own node tests: each case of one node is right, in shape too, or is refused."""
 
 import warnings
 from fnmatch import fnmatch
@@ -9,35 +9,39 @@ import torch
 from onnx.backend.test.case.node import collect_testcases
 
 import onnxrnn
-from onnxrnn.models._translate.handlers import HANDLERS, WRONG_IN_ONNX2FX
+from onnxrnn.models._read.graphs import RANDOM_OPERATORS
+from onnxrnn.models._translate.translator import unsupported_operators
 from support.forms import listed, tensors
 
-_RANDOM = {"Bernoulli", "Multinomial"}
 # This case counts what ceil_mode's last window overhangs as padding. ONNX Runtime does not, nor we.
 _DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+_TYPES = ("bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8")
 # The cases that must raise, less "test_". No other may.
 _REFUSED = """
     maxunpool_* nonmaxsuppression_* optional_* unique_*
     batchnorm_*_training_mode training_dropout* maxpool_with_argmax_*
     resize_tf_crop_and_resize* resize_*_antialias resize_*_not_larger resize_*_not_smaller
-    scatter_elements_mean* scatternd_mean* gemm_high_rank_transpose constant_pad_negative_pads
-    reduce_max_empty_set reduce_max_empty_set_bool reduce_min_empty_set
+    scatter_elements_mean* scatternd_mean* constant_pad_negative_pads
+    dequantizelinear_blocked quantizelinear_blocked_asymmetric scan_sum
 """.split()  # noqa: SIM905
 # These have no kernel_shape, and the test leaves the kernel's size free.
 _REFUSED += """
     convtranspose convtranspose_3d convtranspose_output_shape convtranspose_pad convtranspose_pads
-    convtranspose_dilations convtranspose_autopad_same convtranspose_group_2*
+    convtranspose_dilations convtranspose_autopad_same convtranspose_group_2* causal_conv_with_state_*
 """.split()  # noqa: SIM905
+_REFUSED += ["not_?d"]  # their data lack the shape that they declare
 
 
 def is_ours(case):
     nodes, arrays = case.model.graph.node, [array for side in case.data_sets[0] for array in side]
+    opsets = {entry.domain: entry.version for entry in case.model.opset_import}
     return (
         len(nodes) == 1
         and case.name != _DISPUTED
-        and nodes[0].op_type in {*HANDLERS, *WRONG_IN_ONNX2FX} - _RANDOM
+        and nodes[0].op_type not in RANDOM_OPERATORS
+        and not unsupported_operators(nodes, {"": 1} | opsets)
         and all(isinstance(a, np.ndarray | np.generic) for a in arrays)
-        and all(a.dtype in (np.float32, np.float64, np.int32, np.int64, bool) for a in arrays)
+        and all(a.dtype.name in _TYPES for a in arrays)
     )
 
 
@@ -54,6 +58,12 @@ def test_each_case_is_right_or_a_listed_refusal():
         for info in model.graph.input:
             for dim in info.type.tensor_type.shape.dim[:-1]:
                 dim.Clear()
+        # What conversion believes about the result's shape is folded into later nodes.
+        model.graph.node.append(
+            onnx.helper.make_node("Shape", [model.graph.output[0].name], ["s_"])
+        )
+        model.graph.output.add(name="s_")
+        expected = (*expected, torch.tensor(expected[0].shape, dtype=torch.int64))
         try:
             module = onnxrnn.convert(model, constants=constants)
             results = module.forward(*(x for name, x in named.items() if name not in constants))
@@ -61,12 +71,13 @@ def test_each_case_is_right_or_a_listed_refusal():
             raised.append(case.name)
             continue
         try:
-            tolerances = {"rtol": case.rtol, "atol": 1e-5, "equal_nan": True}
+            is_half = any(x.dtype == torch.float16 for x in inputs)
+            tolerances = {"rtol": case.rtol, "atol": 2**-10 if is_half else 1e-5, "equal_nan": True}
             torch.testing.assert_close(listed(results), list(expected), **tolerances)
             right.append(case.name)
         except AssertionError:
             wrong.append(case.name)
-    assert not wrong
+    assert not wrong, " ".join(wrong)
     refused = [c.name for c in cases if any(fnmatch(c.name, f"test_{p}") for p in _REFUSED)]
-    assert raised == refused
+    assert raised == refused, " ".join(sorted(set(raised) ^ set(refused)))
     assert len(right) > len(refused)

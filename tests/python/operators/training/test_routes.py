@@ -1,11 +1,14 @@
 """The routes that other devices take, run on the CPU: ATen's layers, and the portable loop."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import onnxrnn
 from support.cases import each_case, each_ragged, each_trainable, from_call, make_case, route
 from support.gradients import assert_near, gradients, operators_run_by, seed_for
 from support.samples import DIRECTIONS, DTYPES, assert_matches, make_call
@@ -153,3 +156,31 @@ def test_the_portable_route_projects_the_inputs_once():
             return operators_run_by(make_case("lstm-peepholes", T).run).count("aten::linear")
 
     assert [products(T) for T in (3, 8)] == [3 + 1, 8 + 1]
+
+
+@contextmanager
+def watching_atens_lstm():
+    """Collects the arguments of each call. It computes nothing."""
+    calls = []
+
+    def watch(x, hx, params, has_biases, layers, dropout, train, both, batch_first):
+        calls.append({"params": params, "train": train})
+        return x.new_zeros(len(x), *hx[0].shape[1:]), *hx
+
+    with torch.library._scoped_library("aten", "IMPL") as library, route("aten"):
+        library.impl("lstm.input", watch, "CPU")
+        yield calls
+
+
+def test_cudnn_gets_no_storage_to_mistake_for_biases_and_trains_only_if_it_must():
+    layer = onnxrnn.nn.LSTM(3, 4, num_layers=2, bias=False).requires_grad_(False)
+    torch.nn.utils.vector_to_parameters(torch.rand(1000), layer.parameters())  # one flat buffer
+    with watching_atens_lstm() as calls:
+        layer(torch.rand(2, 1, 3))
+    assert [call["train"] for call in calls] == [False, False]
+    for first, *_ in (call["params"] for call in calls):
+        assert first.untyped_storage().nbytes() == first.nbytes
+
+
+def test_no_cuda_graph_may_hold_a_call():
+    assert torch.Tag.cudagraph_unsafe in torch.ops.onnxrnn.lstm.default.tags

@@ -1,7 +1,7 @@
 """Our handlers, for the operators where that of onnx2fx is wrong, blocks export or is slow.
 
 A handler takes a `Builder` and an `Operation`, and returns a value, or a list with one for each
-output. If it raises `Unknown`, onnx2fx converts the node, unless it is known to get that wrong.
+output. If it raises `Unknown`, onnx2fx converts the node if onnx2fx_forms.py allows that.
 """
 
 from . import (  # noqa: F401  each module registers its handlers
@@ -10,14 +10,16 @@ from . import (  # noqa: F401  each module registers its handlers
     indexing,
     layers,
     layout,
+    ort_fusions,
     padding,
     quantisation,
     recurrent,
     reductions,
     resize,
+    sampling,
     sequences,
     windows,
 )
-from .registry import HANDLERS, WRONG_IN_ONNX2FX
+from .registry import AFTER_USERS, HANDLERS
 
-__all__ = ["HANDLERS", "WRONG_IN_ONNX2FX"]
+__all__ = ["AFTER_USERS", "HANDLERS"]

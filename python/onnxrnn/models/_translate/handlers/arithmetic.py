@@ -49,11 +49,25 @@ def power(b: Builder, op: Operation) -> Any:
     dtype = dtype_of(base)
     if dtype is not None and dtype.is_floating_point and not isinstance(base, Tensor):
         exponent = _number(exponent)  # for a number, PyTorch has fast squares and roots
+    elif dtype is not None and not dtype.is_floating_point and _is_float(exponent):
+        return b.call("to", _integer_power(b, base, exponent), base)
     if isinstance(exponent, float) and 0 < exponent < 1:
         return _root(b, op, torch.pow, base, exponent)
     result = b.call(torch.pow, base, exponent)
     keeps_type = isinstance(exponent, int | float) or dtype == dtype_of(exponent)
     return result if keeps_type else b.call("to", result, base)
+
+
+def _is_float(value: Any) -> bool:
+    return (dtype := dtype_of(value)) is not None and dtype.is_floating_point
+
+
+def _integer_power(b: Builder, base: Any, exponent: Any) -> Any:
+    """PyTorch would compute it in float32, which loses digits."""
+    call = b.call if b.folds([base, exponent]) else b.emit
+    if isinstance(exponent, Tensor) and torch.equal(exponent.abs().round(), exponent):
+        return call(torch.pow, call("long", base), call("long", exponent))
+    return call(torch.pow, call("double", base), call("double", exponent))
 
 
 @handles("Mean")
@@ -69,10 +83,21 @@ def clip(b: Builder, op: Operation) -> Any:
         return op.inputs[0]
     if all(bound is None or isinstance(bound, Tensor) for bound in bounds):
         bounds = [bound if bound is None else bound.item() for bound in bounds]
-    return b.call(torch.clamp, op.inputs[0], *bounds)
+    return bounded(b, op.inputs[0], dtype_of(op.inputs[0]), *bounds)
 
 
-@handles("PRelu", onnx2fx_is_wrong=True)
+def bounded(b: Builder, x: Any, dtype: torch.dtype | None, *bounds: Any) -> Any:
+    """Exporters write "no bound" as the largest float32, which PyTorch refuses for a half type."""
+    if dtype in (torch.float16, torch.bfloat16):
+        largest = torch.finfo(dtype).max
+        bounds = tuple(
+            each * math.inf if isinstance(each, float) and abs(each) > largest else each
+            for each in bounds
+        )
+    return b.call(torch.clamp, x, *bounds)
+
+
+@handles("PRelu")
 def prelu(b: Builder, op: Operation) -> Any:
     x, slope = op.inputs
     shape, slopes, dtype = shape_of(x), shape_of(slope), dtype_of(x)
@@ -107,6 +132,11 @@ def swish(b: Builder, op: Operation) -> Any:
     if alpha == 1:
         return b.call(F.silu, x)
     return b.call(torch.mul, x, b.call(torch.sigmoid, b.call(torch.mul, x, alpha)))
+
+
+@handles("Expm1", "Log1p")  # from opset 29
+def near_zero(b: Builder, op: Operation) -> Any:
+    return b.call(getattr(torch, op.type.lower()), op.inputs[0])
 
 
 @handles("IsInf")

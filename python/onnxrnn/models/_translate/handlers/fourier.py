@@ -20,7 +20,7 @@ def _as_signal(b: Builder, x: Any) -> Any:
     return real if parts == 1 else b.call(torch.complex, real, b.call("select", x, -1, 1))
 
 
-@handles("STFT", onnx2fx_is_wrong=True)
+@handles("STFT")
 def short_time_transform(b: Builder, op: Operation) -> Any:
     x, window = op.inputs[0], op.input(2)
     signal = x if len(known_shape(x)) == 2 else _as_signal(b, x)

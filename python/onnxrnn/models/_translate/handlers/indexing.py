@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from ... import _runtime
 from ..._graph.builder import Builder
@@ -28,6 +28,15 @@ _SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"
 
 @handles("Slice", "DynamicSlice")  # the second was experimental, but exporters of opset 9 wrote it
 def slice_(b: Builder, op: Operation) -> Any:
+    try:
+        return _slice(b, op)
+    except Unknown:
+        x = op.inputs[0]
+        rank = None if (shape := shape_of(x)) is None else [None] * len(shape)
+        return b.typed(b.emit(_runtime.slice_by_data, *map(op.input, range(5))), dtype_of(x), rank)
+
+
+def _slice(b: Builder, op: Operation) -> Any:
     x = op.inputs[0]
     if len(op.inputs) == 1:
         starts, ends = op.attribute("starts"), op.attribute("ends")
@@ -62,6 +71,8 @@ def _wrapped(b: Builder, indices: Any, size: Size) -> Any:
 def gather(b: Builder, op: Operation) -> Any:
     x, indices = op.inputs
     axis, shape = op.attribute("axis", 0), shape_of(x)
+    if indices is b.step and isinstance(x, fx.Node) and x.graph is not b.graph:
+        return b.at_step(x, axis)
     if shape_of(indices) == ():
         if not isinstance(indices, Tensor | Sizes):  # selecting would read the index back
             position = b.call("reshape", _wrapped(b, indices, b.axis_size(x, axis)), [1])
@@ -87,6 +98,14 @@ def gather(b: Builder, op: Operation) -> Any:
 def gather_elements(b: Builder, op: Operation) -> Any:
     x, axis = op.inputs[0], op.attribute("axis", 0)
     return b.call(torch.gather, x, axis, _wrapped(b, op.inputs[1], b.axis_size(x, axis)))
+
+
+@handles("Compress", after_users=True)
+def compress(b: Builder, op: Operation) -> Any:
+    x, axis = op.inputs[0], op.attribute("axis")
+    call = b.call if b.folds(op.inputs) else b.emit
+    kept = call("flatten", call(torch.nonzero, op.inputs[1]))
+    return call(torch.index_select, call("flatten", x) if axis is None else x, axis or 0, kept)
 
 
 @handles("NonZero")
@@ -203,7 +222,7 @@ def reverse_sequence(b: Builder, op: Operation) -> Any:
     return b.call(torch.gather, x, time_axis, b.call("expand_as", sources, x))
 
 
-@handles("OneHot", onnx2fx_is_wrong=True)
+@handles("OneHot")
 def one_hot(b: Builder, op: Operation) -> Any:
     indices, depth, values = op.inputs
     axis, count = op.attribute("axis", -1), b.one_int(depth)

@@ -1,15 +1,16 @@
 """Gemm, Einsum and the normalisations."""
 
 import re
+from collections import defaultdict
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from ..._graph.builder import Builder
-from ..._graph.helpers import cast
+from ..._graph.helpers import broadcast_shapes, cast
 from ..._graph.operation import Operation
-from ..._graph.values import dtype_of, known_shape, shape_of
+from ..._graph.values import dtype_of, initial_of, known_shape, shape_of
 from .registry import handles
 
 
@@ -17,14 +18,26 @@ from .registry import handles
 def gemm(b: Builder, op: Operation) -> Any:
     x, weight, bias = op.inputs[0], op.inputs[1], op.input(2)
     alpha, beta = op.attribute("alpha", 1.0), op.attribute("beta", 1.0)
-    x = b.call("t", x) if op.attribute("transA") else x
-    weight = weight if op.attribute("transB") else b.call("t", weight)
+    x = _transposed(b, x) if op.attribute("transA") else x
     if bias is not None and beta != 1:
-        bias = b.call("to", b.call(torch.mul, bias, beta), bias)
-    if alpha == 1:
-        return b.call(F.linear, x, weight, bias)
-    product = b.call("to", b.call(torch.mul, b.call(F.linear, x, weight), alpha), x)
+        finite = bias if beta else b.call(torch.nan_to_num, bias)  # with beta = 0 it is not read
+        bias = b.call("to", b.call(torch.mul, finite, beta), bias)
+    if alpha != 1 and dtype_of(op.inputs[0]) == torch.float16:  # the product alone may overflow
+        x, alpha = b.call(torch.mul, x, alpha), 1
+    if len(shape_of(weight) or ()) > 2:
+        weight = _transposed(b, weight) if op.attribute("transB") else weight
+        product = b.call(torch.matmul, x, weight)
+    else:
+        weight = weight if op.attribute("transB") else b.call("t", weight)
+        if alpha == 1:
+            return b.call(F.linear, x, weight, bias)
+        product = b.call(F.linear, x, weight)
+    product = b.call("to", b.call(torch.mul, product, alpha), x)
     return product if bias is None else b.call(torch.add, product, bias)
+
+
+def _transposed(b: Builder, x: Any) -> Any:
+    return b.call("transpose", x, -2, -1)
 
 
 @handles("Einsum")
@@ -32,16 +45,43 @@ def einsum(b: Builder, op: Operation) -> Any:
     equation = op.attribute("equation")
     if not re.fullmatch(r"[A-Za-z,.> -]*", equation):
         raise ValueError(f"equation must hold only letters, commas, ... and ->, got {equation!a}")
-    return b.call(torch.einsum, equation, op.inputs)
+    result = b.call(torch.einsum, equation, op.inputs)
+    return b.typed(result, dtype_of(op.inputs[0]), _einsum_shape(equation, op.inputs))
 
 
-@handles("BatchNormalization", onnx2fx_is_wrong=True)
+def _einsum_shape(equation: str, operands: list[Any]) -> list[Any] | None:
+    """ONNX's own rule takes each size from the first operand, where it may be a broadcast 1."""
+    terms, arrow, result = equation.replace(" ", "").replace("...", ".").partition("->")
+    runs = defaultdict(list)  # for each letter, and for the dots, the sizes in each operand
+    for term, operand in zip(terms.split(","), operands, strict=True):
+        if (shape := shape_of(operand)) is None:
+            return None
+        for letter in term:
+            count = len(known_shape(operand)) - len(term) + 1 if letter == "." else 1
+            runs[letter].append(shape[:count])
+            shape = shape[count:]
+    if not arrow:
+        result = "." + "".join(sorted(x for x in runs if x != "." and len(runs[x]) == 1))
+    return [size for letter in result for size in broadcast_shapes(*runs[letter])]
+
+
+@handles("BatchNormalization")
 def batch_norm(b: Builder, op: Operation) -> Any:
     if op.attribute("training_mode") or op.wants(1) or not op.attribute("spatial", 1):
         raise NotImplementedError("only the spatial inference form is supported")
     x = op.inputs[0]
-    scale, shift, mean, variance = (cast(b, v, dtype_of(x) or torch.float32) for v in op.inputs[1:])
+    dtype = dtype_of(x) or torch.float32
+    if dtype.itemsize < 4 and not all(_survives(value, dtype) for value in op.inputs[1:]):
+        dtype = torch.float32
+    scale, shift, mean, variance = (cast(b, value, dtype) for value in op.inputs[1:])
     return b.call(F.batch_norm, x, mean, variance, scale, shift, eps=op.attribute("epsilon", 1e-5))
+
+
+def _survives(value: Any, dtype: torch.dtype) -> bool:
+    """Whether a statistic of a wider type keeps its magnitude in this one."""
+    if dtype_of(value) == dtype or (tensor := initial_of(value)) is None:
+        return dtype_of(value) == dtype
+    return torch.allclose(tensor.to(dtype).to(tensor), tensor, torch.finfo(dtype).eps, 1e-7)
 
 
 @handles("InstanceNormalization")
@@ -62,13 +102,18 @@ def group_norm(b: Builder, op: Operation) -> Any:
 
 
 @handles("LayerNormalization", "RMSNormalization")
+@handles(
+    "SimplifiedLayerNormalization", "com.microsoft.SimplifiedLayerNormalization", after_users=True
+)
 def layer_norm(b: Builder, op: Operation) -> Any:
     x, scale, shift = op.inputs[0], op.inputs[1], op.input(2)
     axis, epsilon = op.attribute("axis", -1), op.attribute("epsilon", 1e-5)
     if axis >= 0:
         axis -= len(known_shape(x))
     sizes = [b.axis_size(x, each) for each in range(axis, 0)]
-    if op.type == "RMSNormalization":
+    if op.type != "LayerNormalization":
+        if op.wants(1):
+            raise NotImplementedError("only its first output is supported")
         return b.call(torch.mul, b.call(torch.rms_norm, x, sizes, None, epsilon), scale)
 
     if all(each is None or shape_of(each) == tuple(sizes) for each in (scale, shift)):

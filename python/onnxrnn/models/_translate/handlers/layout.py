@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def identity(b: Builder, op: Operation) -> Any:
     return op.inputs[0]
 
 
-@handles("Dropout", onnx2fx_is_wrong=True)
+@handles("Dropout")
 def dropout(b: Builder, op: Operation) -> Any:
     x, training = op.inputs[0], op.input(2)
     if training is not None and (initial_of(training) is None or bool(training)):
@@ -83,10 +83,14 @@ def _remaining_size(shape: Sequence[Size], others: Sequence[Size]) -> int:
     return fixed[0] // fixed[1] if divides else -1
 
 
-def _factors(size: Any) -> list[Size]:
-    if isinstance(size, int) or size.target is not operator.mul:
-        return [size]
-    return [factor for operand in size.args for factor in _factors(operand)]
+def _factors(size: Any) -> Iterator[Size]:
+    pending = [size]
+    while pending:
+        size = pending.pop()
+        if isinstance(size, int) or size.target is not operator.mul:
+            yield size
+        else:
+            pending += size.args
 
 
 @handles("Flatten")
@@ -100,6 +104,8 @@ def flatten(b: Builder, op: Operation) -> Any:
 
 @handles("Squeeze")
 def squeeze(b: Builder, op: Operation) -> Any:
+    if op.input(1) is not None and initial_of(op.inputs[1]) is None:
+        return b.emit(_runtime.squeeze_by_data, *op.inputs)
     x, axes = op.inputs[0], op.fixed_ints("axes", 1)
     shape = shape_of(x)
     if not axes:
@@ -115,7 +121,7 @@ def squeeze(b: Builder, op: Operation) -> Any:
     return b.reshape(x, kept, *(("squeeze", axes[0]) if is_safe else ()))
 
 
-@handles("Unsqueeze", onnx2fx_is_wrong=True)
+@handles("Unsqueeze")
 def unsqueeze(b: Builder, op: Operation) -> Any:
     x = op.inputs[0]
     axes: Any = op.attribute("axes", []) if op.input(1) is None else b.ints(op.inputs[1])
@@ -150,7 +156,10 @@ def concat(b: Builder, op: Operation) -> Any:
 @handles("Split")
 def split(b: Builder, op: Operation) -> Any:
     x, axis, count = op.inputs[0], op.attribute("axis", 0), len(op.node.output)
-    sizes = op.attribute("split") if op.input(1) is None else b.ints(op.inputs[1])
+    given = op.input(1)
+    if given is not None and static_shape_of(given) is None:  # it has a size for each output
+        given = b.reshape(given, [count])
+    sizes = op.attribute("split") if given is None else b.ints(given)
     if not sizes:
         whole = b.axis_size(x, axis)
         part = b.ceil_divide(whole, count)
@@ -226,7 +235,7 @@ def _is_whole(value: Any) -> bool:
     return isinstance(value, Tensor) and float(value).is_integer()
 
 
-@handles("EyeLike", onnx2fx_is_wrong=True)
+@handles("EyeLike")
 def eye_like(b: Builder, op: Operation) -> Any:
     x, code = op.inputs[0], op.attribute("dtype")
     rows = b.call(torch.add, b.arange(b.axis_size(x, 0)), op.attribute("k", 0))

@@ -19,7 +19,7 @@ from ..._graph.values import (
 from .registry import handles
 
 
-@handles("Pad", onnx2fx_is_wrong=True)
+@handles("Pad")
 def pad(b: Builder, op: Operation) -> Any:
     x = op.inputs[0]
     pads = op.attribute("pads") if op.opset < 11 else b.ints(op.inputs[1])

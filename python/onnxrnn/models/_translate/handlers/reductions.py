@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ... import _runtime
 from ..._graph.builder import Builder
 from ..._graph.helpers import positive_axes, with_size
 from ..._graph.operation import Operation
@@ -25,7 +26,7 @@ _REDUCTIONS: dict[str, tuple[Any, Any, Any]] = {
 }
 
 
-@handles(*_REDUCTIONS, onnx2fx_is_wrong=True)
+@handles(*_REDUCTIONS)
 def reduce(b: Builder, op: Operation) -> Any:
     x = op.inputs[0]
     before, reduction, after = _REDUCTIONS[op.type]
@@ -54,9 +55,15 @@ def reduce(b: Builder, op: Operation) -> Any:
     elif axes and op.type == "ReduceL2" and not is_integral:  # has a gradient at zero
         return b.call(torch.linalg.vector_norm, x, 2, axes, keep)
     elif axes:
+        if reduction in (torch.amax, torch.amin) and not _has_elements(shape, axes):
+            result = b.call(_runtime.not_empty, result, axes, reduction is torch.amin)
         result = b.call(reduction, result, axes, keep)
     result = result if after is None else b.call(after, result)
     return b.call("to", result, x) if is_integral or widens else result
+
+
+def _has_elements(shape: Any, axes: list[int]) -> bool:
+    return shape is not None and all(isinstance(shape[i], int) and shape[i] > 0 for i in axes)
 
 
 @handles("ArgMax", "ArgMin")
@@ -70,7 +77,7 @@ def position_of_extreme(b: Builder, op: Operation) -> Any:
     return b.call(torch.add, b.call(torch.neg, from_end), b.subtract(b.axis_size(x, axis), 1))
 
 
-@handles("CumSum", "CumProd", onnx2fx_is_wrong=True)
+@handles("CumSum", "CumProd")
 def accumulate(b: Builder, op: Operation) -> Any:
     x, axis = op.inputs[0], b.one_int(op.inputs[1])
     function, neutral = (torch.cumsum, 0) if op.type == "CumSum" else (torch.cumprod, 1)

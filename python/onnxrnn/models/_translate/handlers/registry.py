@@ -8,36 +8,16 @@ from ..._graph.operation import Operation
 
 Handler = Callable[[Builder, Operation], Any]
 
+# By the operator's name, with its domain in front unless that is ONNX's own.
 HANDLERS: dict[str, Handler] = {}
-
-# Operators that onnx2fx computes wrongly for some valid node.
-# They get our handler or ONNX's definition, or else are refused.
-WRONG_IN_ONNX2FX = {
-    "Attention",
-    "Bernoulli",
-    "ConvInteger",
-    "DynamicQuantizeLinear",
-    "HammingWindow",
-    "MaxUnpool",
-    "MeanVarianceNormalization",
-    "Multinomial",
-    "NonMaxSuppression",
-    "Optional",
-    "OptionalGetElement",
-    "OptionalHasElement",
-    "QLinearConv",
-    "QLinearMatMul",
-    "SoftmaxCrossEntropyLoss",
-    "SpaceToDepth",
-    "Unique",
-}
+# For these, a handler that the user has registered with onnx2fx comes first.
+AFTER_USERS: set[str] = set()
 
 
-def handles(*op_types: str, onnx2fx_is_wrong: bool = False) -> Callable[[Handler], Handler]:
+def handles(*names: str, after_users: bool = False) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
-        HANDLERS.update(dict.fromkeys(op_types, handler))
-        if onnx2fx_is_wrong:
-            WRONG_IN_ONNX2FX.update(op_types)
+        HANDLERS.update(dict.fromkeys(names, handler))
+        AFTER_USERS.update(names if after_users else ())
         return handler
 
     return register

@@ -28,7 +28,7 @@ _COORDINATES = (
 )
 
 
-@handles("Resize", "Upsample", onnx2fx_is_wrong=True)
+@handles("Resize", "Upsample")
 def resize(b: Builder, op: Operation) -> Any:
     """Resamples one axis after another, at positions computed in float32, as ONNX's are."""
     x = op.inputs[0]
@@ -44,6 +44,9 @@ def resize(b: Builder, op: Operation) -> Any:
             raise NotImplementedError(f"{name}={value!a} is not supported")
 
     dtype = dtype_of(x)
+    # A cubic overshoots, so whole numbers are rounded and bounded, once, at the end.
+    rounds = mode == "cubic" and dtype is not None and not dtype.is_floating_point
+    x = b.call("float", x) if rounds else x
     for axis, size, scale in _targets(b, op, shape):
         if size == shape[axis] and scale in (None, 1):
             continue
@@ -53,6 +56,10 @@ def resize(b: Builder, op: Operation) -> Any:
         else:
             x = _interpolate(b, op, x, axis, positions, shape)
         shape[axis] = size
+    if rounds:
+        limits = torch.iinfo(dtype)  # type: ignore[arg-type]
+        x = b.call(torch.clamp, b.call(torch.round, x), limits.min, limits.max)
+        x = b.call("to", x, op.inputs[0])
     return b.typed(x, dtype, shape)
 
 

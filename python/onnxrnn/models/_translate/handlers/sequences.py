@@ -12,7 +12,7 @@ from ..._graph.values import known_shape, make_sizes
 from .registry import handles
 
 
-@handles("SplitToSequence", onnx2fx_is_wrong=True)
+@handles("SplitToSequence")
 def split_to_sequence(b: Builder, op: Operation) -> Any:
     x, sizes, axis = op.inputs[0], op.input(1), op.attribute("axis", 0)
     if sizes is None and not op.attribute("keepdims", 1):

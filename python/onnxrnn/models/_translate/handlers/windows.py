@@ -80,7 +80,7 @@ def convolution(b: Builder, op: Operation) -> Any:
     return b.call(_function(torch, "conv", window), x, op.inputs[1], op.input(2), *settings)
 
 
-@handles("ConvTranspose", onnx2fx_is_wrong=True)
+@handles("ConvTranspose")
 def transposed_convolution(b: Builder, op: Operation) -> Any:
     x, weight, bias = op.inputs[0], op.inputs[1], op.input(2)
     window, groups = _Window.read(op), op.attribute("group", 1)
@@ -132,7 +132,7 @@ def _pooled_sizes(b: Builder, op: Operation, window: _Window) -> tuple[list[Size
     return sizes, overhang  # type: ignore[return-value]
 
 
-@handles("MaxPool", "AveragePool", "LpPool", onnx2fx_is_wrong=True)
+@handles("MaxPool", "AveragePool", "LpPool")
 def pool(b: Builder, op: Operation) -> Any:
     x, window = op.inputs[0], _Window.read(op)
     window.resolve_padding(b, x)
@@ -168,8 +168,10 @@ def pool(b: Builder, op: Operation) -> Any:
         ones = b.call("new_ones", x, [1, 1, *(b.axis_size(x, 2 + i) for i in window.axes)])
         ones = pad_constant(b, ones, window.before, window.after, int(counts_padding))
         ones = pad_constant(b, ones, [0] * len(sizes), overhang, 0)
-        sums = _window_sums(b, pad_constant(b, x, window.before, after, 0), window, shape)
+        wide = b.call("float", x) if dtype_of(x) == torch.float16 else x  # or the sums overflow
+        sums = _window_sums(b, pad_constant(b, wide, window.before, after, 0), window, shape)
         result = b.call(torch.div, sums, _window_sums(b, ones, window, [1, 1, *sizes]))
+        result = result if wide is x else b.call("to", result, x)
     return b.typed(result, dtype_of(op.inputs[0]), shape)
 
 

@@ -1,0 +1,42 @@
+"""Loads state dicts into converted modules, whose keys depend on what conversion folded."""
+
+import warnings
+from typing import Any
+
+import torch
+
+
+def fit(module: Any, state: dict[str, Any], prefix: str) -> None:
+    """Brings the module's part of `state` to today's keys, and raises if it cannot belong."""
+    own = {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
+    given = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
+    given = {key for key in given if "." not in key}
+    missing, foreign = sorted(own - given), sorted(given - own - module._copies.keys())
+    if module._parameters:
+        if foreign and not module._parameters.keys() <= given:
+            warnings.warn(
+                f"the state dict lacks {_some(missing)} and has {_some(foreign)} instead. If it is "
+                "from a module converted without trainable=True, its weights are folded, and fit "
+                "only such a module.",
+                stacklevel=1,
+            )
+    elif given and ((missing and foreign) or not given.issuperset(module._folded)):
+        raise RuntimeError(
+            f"the state dict lacks {_some(missing)}, so nothing was loaded. This module holds "
+            "tensors that conversion computed from the model's weights, and they would stay as "
+            "they are. Load a fine-tuned checkpoint into convert(..., trainable=True), with the "
+            "same constants and input_shapes as when it was saved."
+        )
+    # Version 0.1.0 saved a copy of a shared weight for each use.
+    for copy, original in module._copies.items():
+        if copy in given and original in given:
+            pair = state.pop(prefix + copy), state[prefix + original]
+            if pair[0].shape != pair[1].shape or not torch.allclose(*pair, 0, 0, equal_nan=True):
+                raise RuntimeError(
+                    f"the state dict's {copy!r} and {original!r} must be equal, as they are one "
+                    "weight of the model, but they differ"
+                )
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(map(repr, keys[:3])) + (f" and {len(keys) - 3} more" if keys[3:] else "")
