@@ -44,7 +44,8 @@ include_directories(csrc)
 add_library(onnxrnn_core STATIC csrc/core/activation.cpp csrc/core/layer.cpp csrc/core/shape.cpp)
 
 add_library(onnxrnn_cpu STATIC csrc/cpu/backward.cpp csrc/cpu/forward.cpp
-            csrc/cpu/instruction_set.cpp csrc/cpu/job.cpp csrc/cpu/plan.cpp csrc/cpu/scratch.cpp)
+            csrc/cpu/instruction_set.cpp csrc/cpu/job.cpp csrc/cpu/packed.cpp csrc/cpu/plan.cpp
+            csrc/cpu/scratch.cpp csrc/cpu/tiny_job.cpp)
 target_link_libraries(onnxrnn_cpu PUBLIC onnxrnn_core)
 
 # Compiles the kernels into `target`, in the namespace `name`, with the remaining arguments as flags.

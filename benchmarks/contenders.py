@@ -9,7 +9,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-import onnxrnn  # noqa: F401  (registers the operators)
+import onnxrnn
 from rows import GATES, Row
 
 Inputs = dict[str, torch.Tensor | None]
@@ -20,6 +20,14 @@ _TORCH_GATE_ORDER = {"lstm": [0, 2, 3, 1], "gru": [1, 0, 2], "rnn": [0]}
 
 def ours(row: Row, inputs: Inputs) -> Callable[[], tuple[torch.Tensor, ...]]:
     return partial(getattr(torch.ops.onnxrnn, row.kind), *inputs.values(), **row.attributes)
+
+
+def prepacked(row: Row, inputs: Inputs, weights: torch.dtype = torch.float32) -> Call:
+    layer = onnxrnn.prepack(row.kind, *map(inputs.get, WEIGHTS), weights=weights, **row.attributes)
+    call = partial(layer, *(tensor for name, tensor in inputs.items() if name not in WEIGHTS))
+    tolerance = 1e-4 if weights == torch.float32 else 1e-2
+    torch.testing.assert_close(call(), ours(row, inputs)(), atol=tolerance, rtol=0)
+    return call
 
 
 def torch_module(row: Row, inputs: Inputs) -> torch.nn.RNNBase:
@@ -135,5 +143,5 @@ def checked(row: Row, inputs: Inputs) -> dict[str, Call]:
     return calls
 
 
-def speedup(times: dict[str, float]) -> float:
-    return min(times["ONNX Runtime"], times["torch.nn"]) / times["onnxrnn"]
+def speedup(times: dict[str, float], name: str = "onnxrnn") -> float:
+    return min(times["ONNX Runtime"], times["torch.nn"]) / times[name]

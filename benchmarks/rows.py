@@ -88,3 +88,22 @@ BATCHES = [
     Row("lstm", 25, 64, 1024, 1024),
 ]
 ALL = STREAMING + UTTERANCES + BATCHES
+
+# Off the table.
+SMALL_BATCHES = [
+    Row(kind, T, N, H, H)
+    for kind, T, H in (("lstm", 30, 150), ("lstm", 12, 300), ("gru", 30, 200), ("gru", 1, 257))
+    for N in (2, 4, 9, 20)
+]
+TINY = [
+    Row(kind, T, N, I, H)
+    for kind in ("lstm", "gru")
+    for T, N, I, H in (
+        (2048, 1, 1, 8),
+        (2048, 1, 1, 20),
+        (2048, 1, 1, 40),
+        (1000, 1, 32, 32),
+        (1000, 2, 4, 12),
+        (4096, 2, 2, 36),
+    )
+]

@@ -12,6 +12,7 @@
 namespace onnxrnn {
 
 // The cells' own gate orders: GRU z, r, h; LSTM i, o, f, c; SRU f, r, z.
+// Packed weights hold the numbers of CellKind, Direction and ActivationKind.
 enum class CellKind : uint8_t { Rnn, Gru, GruLinearBeforeReset, Lstm, ProjectedLstm, Sru };
 inline constexpr int kCellKinds = 6;
 

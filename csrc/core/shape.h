@@ -118,4 +118,10 @@ constexpr OnnxAxes onnx_axes(bool batch_first) {
   return batch_first ? kBatchFirst : kTimeFirst;
 }
 
+// torch.nn's output, which has the directions side by side.
+constexpr Axes torch_output_axes(bool batch_first) {
+  constexpr std::array kAxes{Axes::of("trb"), Axes::of("rtb")};
+  return kAxes[batch_first ? 1 : 0];
+}
+
 }  // namespace onnxrnn

@@ -25,6 +25,8 @@ struct Machine {
   InterruptCheck check = nullptr;
 };
 
+struct PackedLayer;
+
 struct Problem {
   const Layer& layer;
   Sizes<int64_t> sizes;
@@ -36,6 +38,11 @@ struct Problem {
   // What the forward pass leaves for the backward pass: record_size() elements of the arithmetic
   // type. Null in inference.
   void* records = nullptr;
+  // In place of the views of the weights, biases and peepholes. For inference in float.
+  const PackedLayer* packed = nullptr;
+  // Whether a single step takes its weights from the end. It changes no result. Alternate it, and
+  // each call begins with the weights that the last one left in cache.
+  bool last_first = false;
 };
 
 // The records' shape is [D, T, N, record_size()].

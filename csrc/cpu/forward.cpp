@@ -2,6 +2,7 @@
 
 #include "cpu/job.h"
 #include "cpu/sweep.h"
+#include "cpu/tiny_job.h"
 #include "cpu/weights.h"
 
 namespace onnxrnn::cpu {
@@ -19,43 +20,44 @@ class ForwardJob : public Job<T> {
       Base::kernels_, Base::lanes_, Base::plane_row_, Base::sizes_, Base::spec_, Base::views_;
 
  public:
-  // `rows` are every `groups`th of the schedule, from number `group` on.
   ForwardJob(const Problem& problem, const Machine& machine, const Schedule& schedule,
-             int direction, std::span<const Row> rows, int group, const Sharing& sharing,
-             Scratch& scratch, Interruption& interruption)
-      : Base(problem, machine, direction, rows, sharing.parts, scratch, interruption),
-        group_(group),
-        groups_(sharing.groups),
+             int direction, const Dealt& dealt, int parts, Scratch& scratch,
+             Interruption& interruption)
+      : Base(problem, machine, direction, dealt.rows, parts, scratch, interruption),
+        dealt_(dealt),
         chunk_rows_(std::min(std::max(kChunkRows, batch_rows_),
-                             batch_rows_ * std::min(rows[0].length, kChunkRows))),
+                             batch_rows_ * std::min(dealt.rows[0].length, kChunkRows))),
         x_row_(stride_for<T>(sizes_.input)),
-        input_row_(stride_for<T>(Base::whole_vectors(sizes_.hidden) * spec_.input.gates.count)),
-        block_size_(std::max<int64_t>(kBlockBytes / sizeof(T),
-                                      batch_rows_ * kernels_.tile_vectors * lanes_ * 4)),
+        input_row_(stride_for<T>(whole_groups(sizes_.hidden) * spec_.input.gates.count)),
+        strip_(whole_groups(kernels_.tile_vectors * lanes_)),
+        block_size_(std::max<int64_t>(kBlockBytes / sizeof(T), batch_rows_ * strip_ * 4)),
         x_(scratch.take<T>({chunk_rows_, x_row_})),
         inputs_(scratch.take<T>({chunk_rows_, input_row_})),
-        blocks_(scratch.take<T>({sharing.parts, block_size_})) {
+        blocks_(scratch.take<T>({parts, block_size_})),
+        input_(Base::weights_of(0, schedule.real_steps, 1, scratch)),
+        packs_as_it_goes_(input_.fills_panels() && Base::batches() == 1 &&
+                          batch_rows_ * dealt.rows[0].length <= chunk_rows_),
+        projects_in_blocks_(problem.packed != nullptr && sizes_.steps == 1 &&
+                            !input_.fills_panels()),
+        last_first_(problem.last_first) {
     const int64_t steps = schedule.rows[0].length;
-    input_ = prepare(spec_.input, sizes_.hidden, sizes_.input, schedule.real_steps, 1, scratch);
-    packs_as_it_goes_ =
-        input_.packed() && Base::batches() == 1 && batch_rows_ * rows[0].length <= chunk_rows_;
+    const int64_t rows = schedule.real_steps / std::max<int64_t>(steps, 1);
     for (int stage = 0; stage < spec_.stages.count; ++stage) {
-      stages_[stage] = prepare(spec_.stages[stage], Base::units_of(stage), Base::depth_of(stage),
-                               schedule.real_steps / std::max<int64_t>(steps, 1), steps, scratch);
+      stages_[stage] = Base::weights_of(1 + stage, rows, steps, scratch);
     }
     if (spec_.stages.count == 1 && stages_[0].packed()) {
       const int64_t block = sweep_block(problem);
-      if (block > 0) sweep_ = Sweep<T>(stages_[0], sizes_.hidden, block, scratch);
+      if (block > 0) sweep_ = Sweep<T>(stages_[0].panels(), sizes_.hidden, block, scratch);
     }
   }
 
   void run(Crew::Member member) const {
     for (int64_t index = 0; index < Base::batches(); ++index) {
-      const Batch batch = Base::batch_at(index, group_, groups_);
+      const Batch batch = Base::batch_at(index, dealt_.group, dealt_.groups);
       Step<T> step = Base::blank_step();
       step.input_row = input_row_;
       step.last_input_gate = input_.last_gate_stride();
-      step.record_row = Base::record_size_ * groups_;
+      step.record_row = Base::record_size_ * dealt_.groups;
       Chunk chunk;
       do {
         chunk = chunk_at(batch, chunk.steps.end, /*onward=*/true, chunk_rows_);
@@ -71,16 +73,7 @@ class ForwardJob : public Job<T> {
   }
 
  private:
-  Weights<T> prepare(const ProductSpec& product, int64_t units, int64_t depth, int64_t rows,
-                     int64_t passes, Scratch& scratch) const {
-    List<View, 4> gates;
-    for (const int gate : product.gates) gates.add(Base::gate_of(views_, product.matrix, gate));
-    Weights<T> weights(kernels_, gates, units, depth);
-    if (gates.count > 0 && worth_packing(gates[0], depth, rows, passes, lanes_)) {
-      weights.reserve_panels(scratch);
-    }
-    return weights;
-  }
+  int64_t whole_groups(int64_t units) const { return (units + Base::group_ - 1) & -Base::group_; }
 
   // A part keeps the same units in every product and step.
   Range share_of(int64_t units, int part) const {
@@ -117,24 +110,24 @@ class ForwardJob : public Job<T> {
     });
   }
 
+  Rows<T> inputs_at(int64_t unit) const { return {inputs_ + unit * input_.gates(), input_row_}; }
+
+  void project(Range units, int64_t rows, bool last_first) const {
+    input_.multiply(units, {x_, x_row_}, rows, inputs_at(units.begin), last_first);
+  }
+
   void project(int64_t rows, int part) const {
     const Range units = share_of(sizes_.hidden, part);
-    const auto results = [&](int64_t unit) {
-      return Rows<T>{inputs_ + unit * input_.gates(), input_row_};
-    };
     if (!packs_as_it_goes_) {
-      return Base::in_pieces(units, [&](Range piece) {
-        input_.multiply(piece, {x_, x_row_}, rows, results(piece.begin), true);
-      });
+      return Base::in_pieces(units, [&](Range piece) { project(piece, rows, true); });
     }
     // Each strip of W is packed over the one before, and so never leaves the cache.
-    const int64_t strip = kernels_.tile_vectors * lanes_;
     for (int64_t unit = units.begin; unit < units.end && !interruption_.requested();
-         unit += strip) {
+         unit += strip_) {
       const Weights<T> weights = input_.moved(unit, units.begin);
-      const Range first{0, std::min(strip, units.end - unit)};
+      const Range first{0, std::min(strip_, units.end - unit)};
       weights.pack(first);
-      weights.multiply(first, {x_, x_row_}, rows, results(unit), false);
+      weights.multiply(first, {x_, x_row_}, rows, inputs_at(unit), false);
     }
   }
 
@@ -147,7 +140,8 @@ class ForwardJob : public Job<T> {
       step.records = Base::records_at(batch, time);
       for (int stage = 0; stage < spec_.stages.count; ++stage) {
         member.phase([&](int part) {
-          if (stage == 0 && time == chunk.steps.begin) project(chunk.rows, part);
+          if (stage == 0 && time == chunk.steps.begin && !projects_in_blocks_)
+            project(chunk.rows, part);
           run_stage(batch, time, stage, part, step);
         });
       }
@@ -180,24 +174,27 @@ class ForwardJob : public Job<T> {
 
   void run_blocks(int64_t time, int stage, Range units, T* products, Step<T>& step) const {
     const Weights<T>& weights = stages_[stage];
-    int64_t block_units = Base::whole_vectors(units.size());
-    int64_t blocks = 1;
+    const bool projects = projects_in_blocks_ && stage == 0;
+    int64_t block_units = whole_groups(units.size());
     if (block_units * weights.gates() * step.rows > block_size_) {
-      const int64_t grain = kernels_.tile_vectors * lanes_;
-      block_units = block_size_ / (weights.gates() * step.rows * grain) * grain;
-      blocks = (units.size() + block_units - 1) / block_units;
+      block_units = block_size_ / (weights.gates() * step.rows * strip_) * strip_;
     }
+    if (projects) block_units = std::min(block_units, 2 * strip_);
+    const int64_t blocks =
+        block_units >= units.size() ? 1 : (units.size() + block_units - 1) / block_units;
     step.products = products;
     step.product_row = block_units * weights.gates();
     // Odd steps walk the weights backward, and so start with those that are still in cache.
-    const bool last_first = time % 2 == 1;
+    const bool last_first = (time % 2 == 1) != last_first_;
     for (int64_t turn = 0; turn < blocks; ++turn) {
       if (has_long_steps_ && interruption_.requested()) return;
       step.first_unit = units.begin + (last_first ? blocks - 1 - turn : turn) * block_units;
       step.end_unit = std::min(step.first_unit + block_units, units.end);
-      weights.multiply({step.first_unit, step.end_unit},
-                       {step.planes[spec_.stages[stage].plane], plane_row_}, step.rows,
+      const Range block{step.first_unit, step.end_unit};
+      if (projects && !last_first) project(block, step.rows, false);
+      weights.multiply(block, {step.planes[spec_.stages[stage].plane], plane_row_}, step.rows,
                        {products, step.product_row}, last_first);
+      if (projects && last_first) project(block, step.rows, true);
       cell_.forward[stage](step);
     }
   }
@@ -209,68 +206,55 @@ class ForwardJob : public Job<T> {
       const Row row = batch.rows[r];
       const auto store_state = [&](Operand state, int index, int64_t columns) {
         if (views_[state].data == nullptr) return;
-        if (row.length == 0) return clear(views_[state], 0, row.index, columns);
+        if (row.length == 0) return Base::clear(views_[state], 0, row.index, columns);
         kernels_.store(Base::transfer(views_[state], batch, {r, r + 1}, 0, {0, columns},
                                       Base::plane(index), plane_row_));
       };
       store_state(kFinalH, row.length % 2 == 0 ? kHidden : kNextHidden, sizes_.output);
       store_state(kFinalC, kCell, sizes_.hidden);
-      if (row.length == sizes_.steps) continue;
-      for (const Port& port : spec_.ports) {
-        if (port.operand < kFirstOutput || views_[port.operand].data == nullptr) continue;
-        const View output = advanced(views_[port.operand], 0, port.block * sizes_.hidden);
-        for (int64_t time = row.length; time < sizes_.steps; ++time) {
-          clear(output, time, row.index, Base::units_of(port.stage));
-        }
-      }
+      Base::clear_padding(row);
     }
   }
 
-  static void clear(const View& output, int64_t time, int64_t row, int64_t columns) {
-    const int64_t first = time * output.time + row * output.row;
-    std::fill(static_cast<std::byte*>(advanced(output, 0, first).data),
-              static_cast<std::byte*>(advanced(output, 0, first + columns).data), std::byte{0});
-  }
-
-  const int group_;
-  const int groups_;
+  const Dealt dealt_;
   const int64_t chunk_rows_;
   const int64_t x_row_;
   const int64_t input_row_;
+  const int64_t strip_;  // units, as many as the tile for many rows is wide
   const int64_t block_size_;
   T* const x_;       // a chunk of X
   T* const inputs_;  // its product with W
   T* const blocks_;  // for each part, a block of a stage's product
-  Weights<T> input_;
-  bool packs_as_it_goes_;  // W, when it is used only once
+  const Weights<T> input_;
+  const bool packs_as_it_goes_;    // W, when it is used only once
+  const bool projects_in_blocks_;  // in a single step, so that W and R take one walk
+  const bool last_first_;
   std::array<Weights<T>, kMaxStages> stages_;
   Sweep<T> sweep_;
 };
 
 // Deals the sequences out in turn, so that the groups get equal work from a ragged batch.
-std::span<const Row> deal(std::span<const Row> rows, int group, int groups, Scratch& scratch) {
-  if (groups == 1) return rows;
+Dealt deal(std::span<const Row> rows, int group, int groups, Scratch& scratch) {
+  if (groups == 1) return {rows, 0, 1};
   const int64_t count = (std::ssize(rows) - group + groups - 1) / groups;
   const std::span<Row> dealt(scratch.take<Row>({count}), count);
   for (int64_t i = 0; i < count; ++i) dealt[i] = rows[group + i * groups];
-  return dealt;
+  return {dealt, group, groups};
 }
 
-template <class T>
-void forward_as(const Problem& problem, const Machine& machine) {
+template <class SomeJob>
+void forward_as(const Problem& problem, const Machine& machine, int64_t lanes) {
   Scratch scratch;
   const Schedule schedule(problem, scratch);
-  const Sharing sharing =
-      share_forward(problem, schedule.real_steps, kernels_of<T>(machine).lanes, machine.threads);
+  const Sharing sharing = share_forward(problem, schedule.real_steps, lanes, machine.threads);
   Interruption interruption(is_long(problem, schedule.real_steps) ? machine.check : nullptr);
-  std::vector<ForwardJob<T>> jobs;
-  jobs.reserve(static_cast<size_t>(problem.layer.directions()) * sharing.groups);
-  for (int direction = 0; direction < problem.layer.directions(); ++direction) {
-    for (int group = 0; group < sharing.groups; ++group) {
-      jobs.emplace_back(problem, machine, schedule, direction,
-                        deal(schedule.rows, group, sharing.groups, scratch), group, sharing,
-                        scratch, interruption);
-    }
+  static_assert(std::is_trivially_destructible_v<SomeJob>);
+  const int count = problem.layer.directions() * sharing.groups;
+  const std::span<SomeJob> jobs(scratch.take<SomeJob>({count}), count);
+  for (int index = 0; index < count; ++index) {
+    std::construct_at(&jobs[index], problem, machine, schedule, index / sharing.groups,
+                      deal(schedule.rows, index % sharing.groups, sharing.groups, scratch),
+                      sharing.parts, scratch, interruption);
   }
   run_jobs(jobs, sharing, machine, interruption);
 }
@@ -279,7 +263,13 @@ void forward_as(const Problem& problem, const Machine& machine) {
 
 void forward(const Problem& problem, const Machine& machine) {
   if (problem.sizes.batch == 0 || (problem.sizes.hidden == 0 && problem.sizes.output == 0)) return;
-  (problem.wide ? forward_as<double> : forward_as<float>)(problem, machine);
+  if (problem.wide) {
+    forward_as<ForwardJob<double>>(problem, machine, machine.kernels->wide.lanes);
+  } else if (tiny_kernel(problem, machine) != nullptr) {
+    forward_as<TinyJob>(problem, machine, problem.sizes.hidden);  // its units are not shared out
+  } else {
+    forward_as<ForwardJob<float>>(problem, machine, machine.kernels->single.lanes);
+  }
 }
 
 }  // namespace onnxrnn::cpu

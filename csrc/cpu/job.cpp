@@ -1,11 +1,14 @@
 #include "cpu/job.h"
 
+#include "cpu/weights.h"
+
 namespace onnxrnn::cpu {
 namespace {
 
 template <class T>
-CellOptions<T> cell_options(const Layer& layer, int direction,
-                            const std::array<View, kOperands>& views) {
+CellOptions<T> cell_options(const Problem& problem, int direction) {
+  const Layer& layer = problem.layer;
+  const auto& views = problem.views[direction];
   CellOptions<T> options{};
   bool usual = true;
   const auto defaults = default_activations(layer.cell);
@@ -22,7 +25,8 @@ CellOptions<T> cell_options(const Layer& layer, int direction,
   options.clipped = layer.clip != kNoClip;
   options.cell_clipped = layer.cell_clip != kNoClip;
   options.input_forget = layer.input_forget;
-  options.peepholes = views[kPeepholes].data != nullptr;
+  options.peepholes =
+      problem.packed != nullptr ? problem.packed->peepholes : views[kPeepholes].data != nullptr;
   options.masked = views[kCellMask].data != nullptr;
   options.gates_traced = views[kGates].data != nullptr;
   options.cells_traced = views[kCells].data != nullptr;
@@ -33,6 +37,7 @@ CellOptions<T> cell_options(const Layer& layer, int direction,
 
 template <class T>
 int64_t unit_width(const Problem& problem, const Machine& machine) {
+  if (problem.packed != nullptr) return problem.packed->sections.constant_width;
   return round_up(std::max(problem.sizes.hidden, problem.sizes.output),
                   kernels_of<T>(machine).lanes);
 }
@@ -78,21 +83,26 @@ Job<T>::Job(const Problem& problem, const Machine& machine, int direction,
     : interruption_(interruption),
       has_long_steps_(problem.sizes.hidden >= 512),
       layer_(problem.layer),
+      packed_(problem.packed),
+      direction_(direction),
       sizes_(problem.sizes),
       views_(problem.views[direction]),
       kernels_(kernels_of<T>(machine)),
       cell_(kernels_.cells[static_cast<int>(layer_.cell)]),
       spec_(cell_.spec),
       lanes_(kernels_.lanes),
+      group_(packed_ != nullptr ? kStoredWidth : lanes_),
       reverse_(layer_.runs_backward(direction)),
       rows_(rows),
       batch_rows_((std::ssize(rows) + batches() - 1) / batches()),
       width_(unit_width<T>(problem, machine)),
-      plane_row_(stride_for<T>(width_)),
+      plane_row_(stride_for<T>(std::max(sizes_.hidden, sizes_.output))),
       record_size_(spec_.saved * width_),
       crew_(parts, scratch),
-      options_(cell_options<T>(layer_, direction, views_)),
-      constants_(scratch.take<T>({spec_.constants + 1, width_})),
+      options_(cell_options<T>(problem, direction)),
+      own_constants_(packed_ != nullptr ? nullptr : scratch.take<T>({spec_.constants + 1, width_})),
+      constants_(packed_ != nullptr ? reinterpret_cast<const T*>(packed_->section(direction, 0))
+                                    : own_constants_),
       planes_(scratch.take<T>({spec_.planes, batch_rows_, plane_row_})) {
   if (problem.records != nullptr) {
     records_ =
@@ -112,22 +122,68 @@ void Job<T>::load_state(const View& state, const Batch& batch, Range rows, int64
 
 template <class T>
 void Job<T>::fill_constants(int part) const {
+  if (own_constants_ == nullptr) return;
   static constexpr Row kOnlyRow{0, 1};
   const Batch one{&kOnlyRow, 1, 0};
   const Range units = share_of(sizes_.hidden, part);
   const int64_t padded = whole_vectors(units.size());
   for (int index = 0; index < spec_.constants; ++index) {
-    std::fill_n(constants_ + index * width_ + units.begin, padded, T{0});
+    std::fill_n(own_constants_ + index * width_ + units.begin, padded, T{0});
   }
-  T* const spare = constants_ + spec_.constants * width_;
+  T* const spare = own_constants_ + spec_.constants * width_;
   for (const Term& term : spec_.terms) {
     if (views_[term.operand].data == nullptr) continue;
     const int64_t first = layer_.block_of(term.operand, term.gate) * sizes_.hidden;
     kernels_.load(
         transfer(advanced(views_[term.operand], 0, first), one, {0, 1}, 0, units, spare, 0));
     kernels_.add_column_sums(spare + units.begin, 0, 1, padded,
-                             constants_ + term.constant * width_ + units.begin);
+                             own_constants_ + term.constant * width_ + units.begin);
   }
+}
+
+template <class T>
+Weights<T> Job<T>::weights_of(int product) const {
+  if (packed_ != nullptr) {
+    const PackedSections& sections = packed_->sections;
+    return {kernels_, sections.layouts[product],
+            packed_->section(direction_, sections.offsets[product])};
+  }
+  const ProductSpec& spec = product == 0 ? spec_.input : spec_.stages[product - 1];
+  List<View, 4> gates;
+  for (const int gate : spec.gates) gates.add(gate_of(views_, spec.matrix, gate));
+  if (product == 0) return {kernels_, gates, sizes_.hidden, sizes_.input};
+  return {kernels_, gates, units_of(product - 1), depth_of(product - 1)};
+}
+
+template <class T>
+Weights<T> Job<T>::weights_of(int product, int64_t rows, int64_t passes, Scratch& scratch) const {
+  Weights<T> weights = weights_of(product);
+  const Operand matrix = product == 0 ? kW : spec_.stages[product - 1].matrix;
+  const bool pays = packed_ != nullptr ? worth_widening(weights.panels().type, rows, passes)
+                                       : matrix != kNoOperand &&
+                                             worth_packing(views_[matrix], weights.panels().depth,
+                                                           rows, passes, lanes_);
+  if (pays) weights.reserve_panels(scratch);
+  return weights;
+}
+
+template <class T>
+void Job<T>::clear_padding(Row row) const {
+  if (row.length == sizes_.steps) return;
+  for (const Port& port : spec_.ports) {
+    if (port.operand < kFirstOutput || views_[port.operand].data == nullptr) continue;
+    const View output = advanced(views_[port.operand], 0, port.block * sizes_.hidden);
+    for (int64_t time = row.length; time < sizes_.steps; ++time) {
+      clear(output, time, row.index, units_of(port.stage));
+    }
+  }
+}
+
+template <class T>
+void Job<T>::clear(const View& output, int64_t time, int64_t row, int64_t columns) {
+  const int64_t first = time * output.time + row * output.row;
+  std::fill(static_cast<std::byte*>(advanced(output, 0, first).data),
+            static_cast<std::byte*>(advanced(output, 0, first + columns).data), std::byte{0});
 }
 
 template <class T>
@@ -135,6 +191,7 @@ Step<T> Job<T>::blank_step() const {
   Step<T> step{};
   step.options = &options_;
   step.width = width_;
+  step.group = group_;
   step.constants = constants_;
   for (int index = 0; index < spec_.planes; ++index) step.planes[index] = plane(index);
   step.plane_row = plane_row_;

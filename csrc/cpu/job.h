@@ -13,50 +13,12 @@
 #include "cpu/crew.h"
 #include "cpu/engine.h"
 #include "cpu/float_mode.h"
+#include "cpu/packed.h"
 #include "cpu/plan.h"
+#include "cpu/range.h"
 #include "cpu/scratch.h"
 
 namespace onnxrnn::cpu {
-
-struct Range {
-  int64_t begin = 0;
-  int64_t end = 0;
-  int64_t size() const { return end - begin; }
-};
-
-inline int64_t round_up(int64_t size, int64_t multiple) {
-  return (size + multiple - 1) / multiple * multiple;
-}
-
-// A stride for rows of `size`: an odd number of cache lines, so that they use all the L1's sets.
-template <class T>
-int64_t stride_for(int64_t size) {
-  constexpr int64_t kLine = 64 / sizeof(T);
-  return round_up(size, kLine) | kLine;
-}
-
-// One of `parts` nearly equal pieces of [0, size), cut at multiples of `grain`.
-inline Range piece_of(int64_t size, int part, int parts, int64_t grain = 1) {
-  if (parts == 1) return {0, size};
-  const int64_t grains = (size + grain - 1) / grain;
-  return {std::min(size, grains * part / parts * grain),
-          std::min(size, grains * (part + 1) / parts * grain)};
-}
-
-// `view` from a row and a column onward.
-inline View advanced(View view, int64_t rows, int64_t columns) {
-  if (view.data == nullptr) return view;
-  const int64_t bytes =
-      view.type == ElementType::Float32 ? 4 : (view.type == ElementType::Float64 ? 8 : 2);
-  view.data =
-      static_cast<std::byte*>(view.data) + (rows * view.row + columns * view.column) * bytes;
-  return view;
-}
-
-inline View transposed(View view) {
-  std::swap(view.row, view.column);
-  return view;
-}
 
 // The sequences, longest first, so that those still running at any step are a prefix.
 struct Schedule {
@@ -64,6 +26,13 @@ struct Schedule {
   int64_t real_steps = 0;
 
   Schedule(const Problem& problem, Scratch& scratch);
+};
+
+// A job's share of the sequences: every `groups`th of the schedule, from number `group` on.
+struct Dealt {
+  std::span<const Row> rows;
+  int group;
+  int groups;
 };
 
 // Sequences that go through time together.
@@ -117,6 +86,9 @@ const Kernels<T>& kernels_of(const Machine& machine) {
     return machine.kernels->wide;
   }
 }
+
+template <class T>
+class Weights;
 
 template <class T>
 class Job {
@@ -180,6 +152,13 @@ class Job {
   void load_state(const View& state, const Batch& batch, Range rows, int64_t columns,
                   T* target) const;
   void fill_constants(int part) const;
+  // Product 0 is with W, and the stages' follow. With a scratch, they get panels of their own if
+  // that pays when they multiply `rows` rows, `passes` times.
+  Weights<T> weights_of(int product) const;
+  Weights<T> weights_of(int product, int64_t rows, int64_t passes, Scratch& scratch) const;
+  // Writes the zeros past a sequence's end.
+  void clear_padding(Row row) const;
+  static void clear(const View& output, int64_t time, int64_t row, int64_t columns);
   // Everything of a Step that is the same for every step.
   Step<T> blank_step() const;
   T* records_at(const Batch& batch, int64_t step) const {
@@ -190,12 +169,15 @@ class Job {
   Interruption& interruption_;
   const bool has_long_steps_;  // so that reading the clock in each costs nothing
   const Layer& layer_;
+  const PackedLayer* const packed_;
+  const int direction_;
   const Sizes<int64_t> sizes_;
   const std::array<View, kOperands>& views_;
   const Kernels<T>& kernels_;
   const CellKernels<T>& cell_;
   const CellSpec& spec_;
   const int64_t lanes_;
+  const int64_t group_;  // how many units lie side by side in a forward product's result
   const bool reverse_;
   const std::span<const Row> rows_;
   const int64_t batch_rows_;
@@ -204,7 +186,8 @@ class Job {
   const int64_t record_size_;
   const Crew crew_;
   CellOptions<T> options_;
-  T* const constants_;
+  T* const own_constants_;  // null with packed weights
+  const T* const constants_;
   T* const planes_;
   T* records_ = nullptr;
 };
@@ -214,8 +197,8 @@ void run_watched(int workers, const std::function<void(int)>& work, const Machin
                  Interruption& interruption);
 
 // Runs every part of every job. Jobs come direction by direction.
-template <class SomeJob>
-void run_jobs(const std::vector<SomeJob>& jobs, const Sharing& sharing, const Machine& machine,
+template <class Jobs>
+void run_jobs(const Jobs& jobs, const Sharing& sharing, const Machine& machine,
               Interruption& interruption) {
   const int together = sharing.groups * (sharing.directions_apart ? 2 : 1);
   const auto work = [&](int worker) {

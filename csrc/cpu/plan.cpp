@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/packed.h"
+
 namespace onnxrnn::cpu {
 namespace {
 
@@ -114,13 +116,45 @@ bool worth_packing(const View& weights, int64_t depth, int64_t rows, int64_t pas
   return static_cast<double>(passes) > kPassesToRepayPacking || uses > 4 + 2 * vectors;
 }
 
+bool worth_widening(ElementType storage, int64_t rows, int64_t passes) {
+  const double uses = static_cast<double>(rows) * static_cast<double>(passes);
+  return storage != ElementType::Float32 && rows > 12 && uses > 200;
+}
+
+const TinyKernel* tiny_kernel(const Problem& problem, const Machine& machine) {
+  constexpr int64_t kMostSequences = 4;
+  const Layer& layer = problem.layer;
+  const Sizes<int64_t>& sizes = problem.sizes;
+  // Arranging R for the kernel takes about as long as it saves in H / 4 steps.
+  if (problem.wide || layer.cell > CellKind::Lstm || sizes.batch > kMostSequences ||
+      sizes.steps < 2 + sizes.hidden / 4) {
+    return nullptr;
+  }
+  const TinyKernels& kernels = machine.kernels->tiny[static_cast<int>(layer.cell)];
+  const auto* const found = std::ranges::find_if(kernels, [&](const TinyKernel& kernel) {
+    return kernel.halves * machine.kernels->single.lanes >= 2 * sizes.hidden;
+  });
+  if (found == kernels.end()) return nullptr;
+
+  Layer plain = plain_layer(layer.cell, layer.direction);
+  plain.gate_order = layer.gate_order;
+  if (layer.directions() == 1) plain.activations[1] = layer.activations[1];  // which nothing reads
+  const auto& views = problem.views[0];
+  const bool has_more = views[kPeepholes].data != nullptr || views[kCells].data != nullptr ||
+                        views[kGates].data != nullptr ||
+                        (problem.packed != nullptr && problem.packed->peepholes);
+  return layer == plain && !has_more ? found : nullptr;
+}
+
 int64_t sweep_block(const Problem& problem) {
   // Smaller weights mostly stay in L1. The sizes are whole cache lines, and fill a tile's width.
   constexpr double kLeastBytes = 80'000;
   const int gates = problem.layer.gates();
   const auto hidden = static_cast<double>(problem.sizes.hidden);
-  const double bytes = hidden * hidden * gates * (problem.wide ? 8 : 4);
-  if (problem.sizes.batch != 1 || bytes < kLeastBytes) return 0;
+  ElementType type = problem.wide ? ElementType::Float64 : ElementType::Float32;
+  if (problem.packed != nullptr) type = problem.packed->sections.layouts[1].type;
+  const double bytes = hidden * hidden * gates * static_cast<double>(size_of(type));
+  if (problem.sizes.batch != 1 || problem.sizes.steps < 3 || bytes < kLeastBytes) return 0;
   return gates == 1 ? 64 : 32;
 }
 

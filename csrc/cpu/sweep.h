@@ -10,7 +10,8 @@
 // A part can work ahead only on the units that it owns. So that the bits do not depend on the
 // parts, each sum is always cut in the same places: at the block's ends, and at the middle of H.
 
-#include "cpu/weights.h"
+#include "cpu/panels.h"
+#include "cpu/scratch.h"
 
 namespace onnxrnn::cpu {
 
@@ -18,12 +19,12 @@ template <class T>
 class Sweep {
  public:
   Sweep() = default;
-  Sweep(const Weights<T>& weights, int64_t units, int64_t block, Scratch& scratch)
+  Sweep(const Panels<T>& weights, int64_t units, int64_t block, Scratch& scratch)
       : weights_(weights),
         units_(units),
         block_(block),
         middle_(piece_of(units, 0, 2, block).end),
-        sums_row_(stride_for<T>(round_up(units, block) * weights.gates())),
+        sums_row_(stride_for<T>(round_up(units, block) * weights.gates)),
         sums_(scratch.take<T>({2, sums_row_})) {}
 
   bool in_use() const { return sums_ != nullptr; }
@@ -32,7 +33,7 @@ class Sweep {
   // Runs `cell` on the units in `own`, which is the same at every step and made of whole blocks.
   void run(Step<T>& step, int64_t time, Range own, void (*cell)(const Step<T>&)) const {
     const bool upward = time % 2 == 0;
-    const int gates = weights_.gates();
+    const int gates = weights_.gates;
     // Each has a row for this step and one for the next.
     const Rows<const T> states{step.planes[kHidden],
                                step.planes[kNextHidden] - step.planes[kHidden]};
@@ -71,7 +72,7 @@ class Sweep {
     return {Range{low ? 0 : middle_, block.begin}, {0, low ? 0 : middle_}};
   }
 
-  Weights<T> weights_;
+  Panels<T> weights_;
   int64_t units_ = 0;
   int64_t block_ = 0;
   int64_t middle_ = 0;

@@ -1,75 +1,85 @@
 #pragma once
 
-// The weights of one forward product, packed or read in place.
+// The weights of one forward product: the caller's or stored ones, read where they lie or from
+// panels that this call fills.
 
 #include "cpu/job.h"
+#include "cpu/panels.h"
 
 namespace onnxrnn::cpu {
 
-// The rows of a product's left operand, or of its result.
-template <class T>
-struct Rows {
-  T* data;
-  int64_t stride;
-};
-
-// A product's result has, for each vector of units, one vector for each gate. When the weights are
-// packed, a last vector that is not full has its gates end to end, which saves products.
+// A product's result has, for each group of units, that many columns for each gate.
 template <class T>
 class Weights {
  public:
   Weights() = default;
   Weights(const Kernels<T>& kernels, const List<View, 4>& gates, int64_t units, int64_t depth)
-      : kernels_(&kernels), gates_(gates), units_(units), depth_(depth) {}
+      : kernels_(&kernels),
+        gates_(gates),
+        panels_{{gates.count, units, depth, kernels.lanes, stride_for<T>(depth * kernels.lanes),
+                 kElementTypeOf<T>},
+                nullptr,
+                kernels.multiply} {}
+  Weights(const Kernels<T>& kernels, const PanelLayout& layout, const std::byte* stored)
+      : kernels_(&kernels),
+        panels_{layout, stored, kernels.multiply_stored[static_cast<int>(layout.type)]},
+        stored_(panels_) {}
 
-  int gates() const { return gates_.count; }
-  bool packed() const { return panels_ != nullptr; }
-  int64_t last_gate_stride() const { return packed() ? left_over(units_) : kernels_->lanes; }
+  int gates() const { return panels_.gates; }
+  bool packed() const { return panels_.data != nullptr; }
+  bool fills_panels() const { return own_ != nullptr; }
+  const Panels<T>& panels() const { return panels_; }
+  int64_t last_gate_stride() const {
+    return packed() ? panels_.left_over(panels_.units) : panels_.width;
+  }
 
-  // From now on, products use the panels that pack() fills.
+  // From now on, products use the panels that pack() fills. Stored ones are only widened.
   void reserve_panels(Scratch& scratch) {
-    panel_ = stride_for<T>(depth_ * kernels_->lanes);
-    panels_ = scratch.take<T>({vectors_in(units_ + kernels_->lanes - 1), gates(), panel_});
-    if (left_over(units_) > 0) {
-      last_rows_ = scratch.take<T>({gates(), left_over(units_), stride_for<T>(depth_)});
+    panels_.type = kElementTypeOf<T>;
+    own_ = scratch.take<T>({panels_.panels_for(panels_.units), panels_.stride});
+    panels_.data = reinterpret_cast<const std::byte*>(own_);
+    if (stored_.data != nullptr) {
+      panels_.kernel = kernels_->multiply_stored[static_cast<int>(panels_.type)];
+    } else if (const int64_t few = panels_.left_over(panels_.units); few > 0) {
+      last_rows_ = scratch.take<T>({gates(), few, stride_for<T>(panels_.depth)});
     }
   }
 
   // The units from `first` on, in the panels of those from `place` on.
   Weights moved(int64_t first, int64_t place) const {
     Weights result = *this;
-    result.panels_ = panels_of(place);
+    result.own_ = own_at(place);
+    result.panels_.data = panels_.at(place);
+    if (stored_.data != nullptr) result.stored_.data = stored_.at(first);
     for (View& gate : result.gates_.items) gate = advanced(gate, first, 0);
     return result;
   }
 
   void pack(Range units) const {
-    if (!packed()) return;
+    if (!fills_panels() || units.size() == 0) return;
+    if (stored_.data != nullptr) return widen(units);
     const int64_t lanes = kernels_->lanes;
-    const int64_t few = left_over(units.size());
+    const int64_t depth = panels_.depth;
+    const int64_t few = panels_.left_over(units.size());
     const int64_t last = units.end - few;
-    const int64_t row = stride_for<T>(depth_);
+    const int64_t row = stride_for<T>(depth);
     for (int i = 0; i < gates(); ++i) {
-      kernels_->pack({transposed(advanced(gates_[i], units.begin, 0)), depth_, last - units.begin,
-                      panels_of(units.begin) + i * panel_, gates() * panel_, lanes});
+      kernels_->pack({transposed(advanced(gates_[i], units.begin, 0)), depth, last - units.begin,
+                      own_at(units.begin) + i * panels_.stride, gates() * panels_.stride, lanes});
       if (few == 0) continue;
       // Panels that adjoin make a plain copy.
       kernels_->pack(
-          {advanced(gates_[i], last, 0), few, depth_, last_rows_ + i * few * row, lanes, row});
+          {advanced(gates_[i], last, 0), few, depth, last_rows_ + i * few * row, lanes, row});
     }
     if (few == 0) return;
-    kernels_->pack({View{last_rows_, kElementTypeOf<T>, 0, 1, row}, depth_, gates() * few,
-                    panels_of(last), panel_, lanes});
+    kernels_->pack({View{last_rows_, kElementTypeOf<T>, 0, 1, row}, depth, gates() * few,
+                    own_at(last), panels_.stride, lanes});
   }
 
   // `c` is where the first of `units` goes.
   void multiply(Range units, Rows<const T> a, int64_t rows, Rows<T> c, bool last_first) const {
     if (units.size() == 0) return;
-    if (packed()) {
-      Product<T> product = packed_product(units, {0, depth_}, a, rows, c);
-      product.last_first = last_first;
-      return kernels_->multiply(product);
-    }
+    if (packed()) return panels_.multiply(units, a, rows, c, last_first);
     for (int turn = 0; turn < gates(); ++turn) {
       const int i = last_first ? gates() - 1 - turn : turn;
       kernels_->dot({.a = a.data,
@@ -80,47 +90,52 @@ class Weights {
                      .c_vector = gates() * kernels_->lanes,
                      .rows = rows,
                      .units = units.size(),
-                     .depth = depth_,
+                     .depth = panels_.depth,
                      .last_first = last_first});
     }
   }
 
-  // Adds some of the sum's terms to `c`. For packed weights.
-  void add_terms(Range units, Range terms, Rows<const T> a, int64_t rows, Rows<T> c) const {
-    if (terms.size() == 0) return;
-    Product<T> product = packed_product(units, terms, a, rows, c);
-    product.accumulate = true;
-    kernels_->multiply(product);
+  // Calls visit(gate, first unit, a view [depth, units]) for each vector of units, the last first.
+  template <class Visit>
+  void for_each_vector(Scratch& scratch, const Visit& visit) const {
+    const int64_t lanes = kernels_->lanes;
+    const int64_t row = stored_.panels_for(stored_.units) * stored_.width;
+    T* const unfolded = scratch.take<T>({stored_.depth, row});
+    for (int64_t column = 0; column < row; column += stored_.width) {
+      const View panel = stored_view(0, stored_.groups_in(column) * stored_.stride);
+      kernels_->pack({panel, stored_.depth, stored_.width, unfolded + column, lanes, row});
+    }
+    for (int64_t unit = (panels_.units - 1) & -lanes; unit >= 0; unit -= lanes) {
+      for (int gate = 0; gate < gates(); ++gate) {
+        visit(gate, unit,
+              stored_.data == nullptr
+                  ? transposed(advanced(gates_[gate], unit, 0))
+                  : View{unfolded + stored_.column_of(gate, unit), kElementTypeOf<T>, 0, row, 1});
+      }
+    }
   }
 
  private:
-  // The lanes are a power of two, and a division would show in a small step.
-  int64_t vectors_in(int64_t units) const {
-    return units >> std::countr_zero(static_cast<uint64_t>(kernels_->lanes));
-  }
-  int64_t left_over(int64_t units) const { return units & (kernels_->lanes - 1); }
-  T* panels_of(int64_t unit) const { return panels_ + vectors_in(unit) * gates() * panel_; }
+  T* own_at(int64_t unit) const { return own_ + panels_.panels_for(unit) * panels_.stride; }
 
-  Product<T> packed_product(Range units, Range terms, Rows<const T> a, int64_t rows,
-                            Rows<T> c) const {
-    const int64_t lanes = kernels_->lanes;
-    return {.a = a.data + terms.begin,
-            .a_row = a.stride,
-            .b = panels_of(units.begin) + terms.begin * lanes,
-            .b_panel = panel_,
-            .c = c.data,
-            .c_row = c.stride,
-            .rows = rows,
-            .columns = vectors_in(units.size() * gates() + lanes - 1) * lanes,
-            .depth = terms.size()};
+  View stored_view(int64_t unit, int64_t element) const {
+    // No kernel writes through a source's view.
+    return advanced({const_cast<std::byte*>(stored_.at(unit)), stored_.type, 0, stored_.width, 1},
+                    0, element);
+  }
+
+  void widen(Range units) const {
+    static constexpr Row kOnlyRow{0, 1};
+    kernels_->load({stored_view(units.begin, 0), &kOnlyRow, 1, 0, false,
+                    panels_.panels_for(units.size()) * panels_.stride, own_at(units.begin), 0,
+                    kernels_->lanes});
   }
 
   const Kernels<T>* kernels_ = nullptr;
   List<View, 4> gates_;
-  int64_t units_ = 0;
-  int64_t depth_ = 0;
-  T* panels_ = nullptr;
-  int64_t panel_ = 0;
+  Panels<T> panels_;
+  Panels<T> stored_;
+  T* own_ = nullptr;
   T* last_rows_ = nullptr;  // [gates, units left over, depth]
 };
 

@@ -98,6 +98,11 @@ class Validator {
     const auto size = [&](Operand operand, int8_t Axes::* axis) -> Dim {
       return shape(call_.input(operand))[call_.places[operand].axes.*axis];
     };
+    if (const auto& packed = call_.packed) {
+      return {size(kX, &Axes::time), size(kX, &Axes::row),
+              packed->input ? Dim(*packed->input) : size(kX, &Axes::column), Dim(packed->hidden),
+              Dim(packed->output)};
+    }
     const Operand source = source_of_hidden();
     const Dim hidden = source == kW ? size(kW, &Axes::row) / int64_t{call_.layer.gates()}
                                     : size(source, &Axes::column);
@@ -107,6 +112,15 @@ class Validator {
     }
     return {size(kX, &Axes::time), size(kX, &Axes::row), size(kX, &Axes::column), hidden,
             source == kProjection ? size(kR, &Axes::column) : hidden};
+  }
+
+  std::string origin_of_sizes(Axes axes) const {
+    if (call_.packed) {
+      return c10::str(" (T and N come from ", name(kX), ", the rest from the packed weights)");
+    }
+    return c10::str(" (T, N and I come from ", name(kX), ", H from ", name(source_of_hidden()),
+                    source_of_hidden() == kProjection ? ", Q from " + name(kR) : "",
+                    axes.direction >= 0 ? ", D from the direction)" : ")");
   }
 
   void check_shape(Operand operand, int index, const Sizes<Dim>& sizes) const {
@@ -121,9 +135,7 @@ class Validator {
       reject(
           name_of_(index), " must have shape ", letters(operand), " = ", expected, ", got ", actual,
           shared_state ? "; a state of batch 1 is not broadcast to a larger batch: expand it" : "",
-          " (T, N and I come from ", name(kX), ", H from ", name(source_of_hidden()),
-          source_of_hidden() == kProjection ? ", Q from " + name(kR) : "",
-          axes.direction >= 0 ? ", D from the direction)" : ")");
+          origin_of_sizes(axes));
     }
   }
 

@@ -31,12 +31,20 @@ struct Placement {
   bool present() const { return index[0] >= 0; }
 };
 
+// The sizes of packed weights, which are no operand.
+struct PackedSizes {
+  std::optional<int64_t> input;
+  int64_t hidden;
+  int64_t output;
+};
+
 struct Call {
   Arguments arguments;
   Layer layer;
   std::array<Placement, kOperands> places{};
   std::bitset<kOperands> unwanted{};  // results that come back with no time steps
   std::optional<int64_t> hidden_size{};
+  std::optional<PackedSizes> packed{};
   // Half types may run as they are in ATen's own operators, as they do in torch.nn.
   bool follows_torch_nn = false;
 

@@ -147,7 +147,7 @@ Call parse_nn(Arguments arguments) {
   layer.gate_order = torch_gate_order(Cell);
   read.call.follows_torch_nn = true;
 
-  read.result(kY, batch_first ? Axes::of("rtb") : Axes::of("trb"));
+  read.result(kY, torch_output_axes(batch_first));
   read.result(kFinalH, kMatrices);
   if (kLstm) read.result(kFinalC, kMatrices);
   return read.call;

@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "core/error.h"
 #include "cpu/scratch.h"
 #include "ops/machine.h"
 
@@ -11,7 +12,9 @@ namespace {
 cpu::ElementType element_type(at::ScalarType type) {
   if (type == at::kFloat) return cpu::ElementType::Float32;
   if (type == at::kDouble) return cpu::ElementType::Float64;
-  return type == at::kHalf ? cpu::ElementType::Float16 : cpu::ElementType::BFloat16;
+  if (type == at::kHalf) return cpu::ElementType::Float16;
+  TORCH_INTERNAL_ASSERT(type == at::kBFloat16, "no kernel reads ", type);
+  return cpu::ElementType::BFloat16;
 }
 
 at::Tensor uninitialised(at::IntArrayRef shape, at::ScalarType type, bool will_be_filled = true) {
@@ -53,6 +56,20 @@ class Binding {
     }
   }
 
+  Tensors make_results() {
+    Tensors results(call_.results());
+    for (Operand operand = kFirstOutput; operand < kOperands; operand = next(operand)) {
+      const Placement& place = call_.places[operand];
+      if (!place.present()) continue;
+      const auto shape = result_shape(call_, operand, problem.sizes);
+      results[place.index[0]] = uninitialised(at::IntArrayRef(shape.data(), place.axes.rank),
+                                              call_.input(kX).scalar_type());
+    }
+    bind(problem.views, kFirstOutput, kOperands,
+         [&](int index, int) -> const at::Tensor& { return results[index]; });
+    return results;
+  }
+
   at::ScalarType arithmetic_type() const { return problem.wide ? at::kDouble : at::kFloat; }
 
   cpu::Problem problem;
@@ -87,16 +104,7 @@ class Binding {
 Tensors fused_forward(const Call& call, const Namer& name_of, at::Tensor* records) {
   Binding binding(call, name_of);
   cpu::Problem& problem = binding.problem;
-  Tensors results(call.results());
-  for (Operand operand = kFirstOutput; operand < kOperands; operand = next(operand)) {
-    const Placement& place = call.places[operand];
-    if (!place.present()) continue;
-    const auto shape = result_shape(call, operand, problem.sizes);
-    results[place.index[0]] =
-        uninitialised(at::IntArrayRef(shape.data(), place.axes.rank), call.input(kX).scalar_type());
-  }
-  binding.bind(problem.views, kFirstOutput, kOperands,
-               [&](int index, int) -> const at::Tensor& { return results[index]; });
+  Tensors results = binding.make_results();
 
   const cpu::Machine machine = torch_machine();
   if (records != nullptr) {
@@ -107,6 +115,30 @@ Tensors fused_forward(const Call& call, const Namer& name_of, at::Tensor* record
     problem.records = records->mutable_data_ptr();
   }
   cpu::forward(problem, machine);
+  return results;
+}
+
+at::Tensor pack_weights(const Call& call, const Namer& name_of, at::ScalarType storage) {
+  if (storage != at::kFloat && storage != at::kHalf && storage != at::kBFloat16) {
+    reject("weights must be float32, float16 or bfloat16, got ", c10::getDtypeNames(storage).first);
+  }
+  const Binding binding(call, name_of);
+  if (call.input(kX).scalar_type() != at::kFloat) reject("only float32 tensors can be packed");
+  const int64_t size = cpu::packed_size(binding.problem, element_type(storage), torch_kernels());
+  at::Tensor packed = uninitialised({size}, at::kByte);
+  cpu::write_packed(
+      binding.problem, element_type(storage), torch_kernels(),
+      {static_cast<std::byte*>(packed.mutable_data_ptr()), static_cast<size_t>(size)});
+  return packed;
+}
+
+Tensors packed_forward(const Call& call, const Namer& name_of, const cpu::PackedLayer& packed,
+                       bool last_first) {
+  Binding binding(call, name_of);
+  Tensors results = binding.make_results();
+  binding.problem.packed = &packed;
+  binding.problem.last_first = last_first;
+  cpu::forward(binding.problem, torch_machine());
   return results;
 }
 

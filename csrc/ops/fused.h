@@ -2,12 +2,18 @@
 
 // Hands tensors to the fused CPU path.
 
+#include "cpu/packed.h"
 #include "ops/call.h"
 
 namespace onnxrnn::ops {
 
 // When `records` is not null, it receives what fused_backward needs.
 Tensors fused_forward(const Call& call, const Namer& name_of, at::Tensor* records = nullptr);
+
+// The call's weights and attributes in the packed format.
+at::Tensor pack_weights(const Call& call, const Namer& name_of, at::ScalarType storage);
+Tensors packed_forward(const Call& call, const Namer& name_of, const cpu::PackedLayer& packed,
+                       bool last_first);
 
 // Returns the needed arguments' gradients, in order. An undefined grad_output counts as zero.
 Tensors fused_backward(const Call& call, const Namer& name_of, const at::Tensor& records,

@@ -47,14 +47,18 @@ InterruptCheck interrupt_check() {
   return hosts_check.load() == nullptr ? nullptr : check_in_usual_float_mode;
 }
 
-cpu::Machine torch_machine() {
+const cpu::KernelSet& torch_kernels() {
   static const cpu::KernelSet* const kernels = choose_kernels();
-  return {kernels, at::in_parallel_region() ? 1 : at::get_num_threads(), run_on_torch_threads,
-          interrupt_check()};
+  return *kernels;
+}
+
+cpu::Machine torch_machine() {
+  return {&torch_kernels(), at::in_parallel_region() ? 1 : at::get_num_threads(),
+          run_on_torch_threads, interrupt_check()};
 }
 
 const char* instruction_set_in_use() {
-  return torch_machine().kernels->name;
+  return torch_kernels().name;
 }
 
 }  // namespace onnxrnn::ops

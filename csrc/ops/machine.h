@@ -4,7 +4,9 @@
 
 namespace onnxrnn::ops {
 
-// The kernels for ATen's CPU capability, and torch's threads.
+// The kernels for ATen's CPU capability.
+const cpu::KernelSet& torch_kernels();
+// Those, and torch's threads.
 cpu::Machine torch_machine();
 
 // The Python module installs its check here, so that this library need not link Python.

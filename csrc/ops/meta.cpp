@@ -5,20 +5,6 @@
 namespace onnxrnn::ops {
 namespace {
 
-void forward_kernel(const Invocation& invocation) {
-  const Call call = invocation.parse();
-  const auto sizes = validate<c10::SymInt>(call, invocation.namer());
-  Tensors results(call.results());
-  for (Operand operand = kFirstOutput; operand < kOperands; operand = next(operand)) {
-    const Placement& place = call.places[operand];
-    if (!place.present()) continue;
-    const auto shape = result_shape(call, operand, sizes);
-    results[place.index[0]] =
-        call.input(kX).new_empty_symint(c10::SymIntArrayRef(shape.data(), place.axes.rank));
-  }
-  invocation.finish(std::move(results));
-}
-
 void backward_kernel(const Invocation& invocation) {
   const Call call = invocation.parse();
   check_backward(call, invocation.namer(), invocation.grad_outputs(), invocation.needed());
@@ -33,8 +19,22 @@ void backward_kernel(const Invocation& invocation) {
 
 }  // namespace
 
+void meta_kernel(const Invocation& invocation) {
+  const Call call = invocation.parse();
+  const auto sizes = validate<c10::SymInt>(call, invocation.namer());
+  Tensors results(call.results());
+  for (Operand operand = kFirstOutput; operand < kOperands; operand = next(operand)) {
+    const Placement& place = call.places[operand];
+    if (!place.present()) continue;
+    const auto shape = result_shape(call, operand, sizes);
+    results[place.index[0]] =
+        call.input(kX).new_empty_symint(c10::SymIntArrayRef(shape.data(), place.axes.rank));
+  }
+  invocation.finish(std::move(results));
+}
+
 TORCH_LIBRARY_IMPL(onnxrnn, Meta, library) {
-  register_kernels(library, forward_kernel, backward_kernel);
+  register_kernels(library, meta_kernel, backward_kernel);
 }
 
 }  // namespace onnxrnn::ops

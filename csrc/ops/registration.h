@@ -97,15 +97,21 @@ class BoxedKernel : public c10::OperatorKernel {
   size_t skipped_;
 };
 
+inline void register_kernel(torch::Library& library, const std::string& name,
+                            const Definition& definition, Kernel kernel, size_t skipped) {
+  library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
+                                 std::make_unique<BoxedKernel>(definition, kernel, skipped)));
+}
+
 inline void register_kernels(torch::Library& library, Kernel forward, Kernel backward = nullptr) {
   for (const Definition& definition : definitions()) {
-    const auto add = [&](const std::string& name, Kernel kernel, size_t skipped) {
-      library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                     std::make_unique<BoxedKernel>(definition, kernel, skipped)));
-    };
-    add(std::string(definition.name), forward, 0);
-    if (backward != nullptr) add(backward_name(definition), backward, kBackwardArguments);
+    register_kernel(library, std::string(definition.name), definition, forward, 0);
+    if (backward == nullptr) continue;
+    register_kernel(library, backward_name(definition), definition, backward, kBackwardArguments);
   }
 }
+
+// Gives results of the right shapes, and no data.
+void meta_kernel(const Invocation& invocation);
 
 }  // namespace onnxrnn::ops

@@ -6,20 +6,22 @@ import typing as _typing
 from onnxrnn import _signals  # noqa: F401
 
 # isort: split
-from onnxrnn import _library, nd4j, nn
+from onnxrnn import _library, _packed, nd4j, nn
 from onnxrnn._export import hooks as _export_hooks
 from onnxrnn._export import onnx_translation_table
 from onnxrnn._functional import gru, lstm, rnn
 from onnxrnn._library import build_info, library_path
+from onnxrnn._packed import prepack
 from onnxrnn.nn._accelerate import accelerate
 
 if _typing.TYPE_CHECKING:
-    from onnxrnn.models import convert, infer_shapes, to_onnx, to_torchscript, verify
+    from onnxrnn.models import convert, freeze, infer_shapes, to_onnx, to_torchscript, verify
 
 __all__ = [
     "accelerate",
     "build_info",
     "convert",
+    "freeze",
     "gru",
     "infer_shapes",
     "library_path",
@@ -27,6 +29,7 @@ __all__ = [
     "nd4j",
     "nn",
     "onnx_translation_table",
+    "prepack",
     "rnn",
     "to_onnx",
     "to_torchscript",
@@ -35,11 +38,12 @@ __all__ = [
 __version__: str = _library._built_with.VERSION
 
 _library.load()
+_packed.find_operators()
 _export_hooks.install()
 
-# These need onnx, so they load on first use.
+# Most of these need onnx, so they load on first use.
 _LAZY_PACKAGES = ("importers", "models")
-_MODEL_FUNCTIONS = ("convert", "infer_shapes", "to_onnx", "to_torchscript", "verify")
+_MODEL_FUNCTIONS = ("convert", "freeze", "infer_shapes", "to_onnx", "to_torchscript", "verify")
 
 
 def __getattr__(name: str) -> _typing.Any:

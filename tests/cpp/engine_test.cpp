@@ -9,7 +9,7 @@ namespace onnxrnn::cpu {
 namespace {
 
 // One frame; odd sizes; a long row; a sweep; several chunks; several batches; passes over the
-// depth.
+// depth; no input; tiny layers.
 std::vector<Shape> shapes() {
   return shapes_of({{1, 1, 1, 1},
                     {1, 1, 37, 21},
@@ -20,18 +20,11 @@ std::vector<Shape> shapes() {
                     {70, 11, 3, 9},
                     {3, 401, 2, 3},
                     {4, 13, 341, 5},
-                    {3, 2, 0, 4}});
-}
-
-template <class T>
-void expect_close(const std::vector<T>& actual, const std::vector<double>& expected,
-                  double tolerance, Operand operand) {
-  double scale = 1;
-  for (const double value : expected) scale = std::max(scale, std::abs(value));
-  for (size_t i = 0; i < expected.size(); ++i) {
-    ASSERT_NEAR(actual[i], expected[i], tolerance * scale)
-        << "operand " << +operand << ", at " << i;
-  }
+                    {3, 2, 0, 4},
+                    {60, 3, 1, 8},
+                    {50, 4, 20, 40},
+                    {12, 2, 3, 13},
+                    {12, 2, 0, 29}});
 }
 
 class Engine : public EachInstructionSet {

@@ -37,6 +37,7 @@ class Kernel : public EachInstructionSet {
     step.rows = 1;
     step.end_unit = count;
     step.width = width;
+    step.group = kernels().lanes;
     step.constants = step.products = zeros.data();
     step.inputs = x.data();
     step.records = records.data();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/packed.h"
 #include "support.h"
 
 namespace onnxrnn::cpu {
@@ -38,6 +39,17 @@ inline std::vector<Shape> shapes_of(std::initializer_list<std::array<int64_t, 4>
     }
   }
   return shapes;
+}
+
+template <class T>
+void expect_close(const std::vector<T>& actual, const std::vector<double>& expected,
+                  double tolerance, Operand operand) {
+  double scale = 1;
+  for (const double value : expected) scale = std::max(scale, std::abs(value));
+  for (size_t i = 0; i < expected.size(); ++i) {
+    ASSERT_NEAR(actual[i], expected[i], tolerance * scale)
+        << "operand " << +operand << ", at " << i;
+  }
 }
 
 template <class T>
@@ -78,6 +90,22 @@ class Sample {
     problem.records = records.data();
     forward(problem, machine);
     if (with_backward) backward(problem, views(gradients), machine);
+  }
+
+  std::vector<std::byte> pack(const KernelSet& kernels, ElementType storage) {
+    const Problem problem{layer, sizes, false, lengths, views(values)};
+    std::vector<std::byte> bytes(packed_size(problem, storage, kernels));
+    write_packed(problem, storage, kernels, bytes);
+    return bytes;
+  }
+
+  // Without a view of any weight.
+  void run_packed(const Machine& machine, std::span<const std::byte> bytes, bool last_first) {
+    const PackedLayer packed = read_packed(bytes, *machine.kernels);
+    Problem problem{packed.layer,  sizes,   false,   lengths,
+                    views(values), nullptr, &packed, last_first};
+    for (auto& own : problem.views) std::fill(&own[kR], &own[kLengths], View{});
+    forward(problem, machine);
   }
 
   // The function whose gradient the backward pass finds.

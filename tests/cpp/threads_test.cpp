@@ -48,12 +48,35 @@ TEST(Plan, GivesEveryThreadWorkInALargeCall) {
   }
 }
 
+TEST(Interruption, EndsALongCallOnEveryThread) {
+  struct Stop : std::exception {};
+  const Layer layer = plain_layer(CellKind::Gru, Direction::Bidirectional);
+  for (const int64_t hidden : {8, 200}) {
+    std::vector<float> zeros(3 * hidden * hidden);
+    Problem endless{layer, {int64_t{1} << 40, 3, hidden, hidden, hidden}, false, {}, {}};
+    for (auto& views : endless.views) {
+      views[kX] = view_of(zeros, 0, 0);
+      views[kW] = views[kR] = view_of(zeros, 0, hidden);
+    }
+    // The calling thread is one of the workers, as in torch's pool.
+    const auto run = [](int count, const std::function<void(int)>& work) {
+      const std::jthread others(run_on_new_threads, count - 1, [&](int i) { work(i + 1); });
+      work(0);
+    };
+    const Machine machine{runnable_kernels().back(), 4, run, [] { throw Stop(); }};
+    EXPECT_THROW(forward(endless, machine), Stop);
+  }
+}
+
 class Threads : public EachInstructionSet {};
 
-// The sizes are split by units, in a sweep, by rows, and by both rows and units.
+// The sizes are split by units, in a sweep, by rows, by both, and through a tiny layer.
 TEST_P(Threads, GiveTheSameBitsHoweverManyRun) {
-  for (const Shape& shape :
-       shapes_of({{2, 1, 300, 261}, {10, 1, 3, 387}, {4, 420, 6, 10}, {3, 3, 90, 150}})) {
+  for (const Shape& shape : shapes_of({{2, 1, 300, 261},
+                                       {10, 1, 3, 387},
+                                       {4, 420, 6, 10},
+                                       {3, 3, 90, 150},
+                                       {300, 3, 4, 20}})) {
     SCOPED_TRACE(shape);
     Sample<float> alone(shape);
     alone.run({GetParam(), 1, run_in_turn}, true);

@@ -106,6 +106,11 @@ ONNXRNN_INLINE auto read_some(const typename Element::Stored* source, int64_t st
   if (stride == 1 && count >= kCount) [[likely]] {
     return Element::read(source);
   }
+#if defined(__AVX512F__) && ONNXRNN_VECTOR_BYTES == 64
+  if constexpr (std::is_same_v<Element, Native<float>>) {
+    if (stride == 1) return Vec<float>(_mm512_maskz_loadu_ps((1U << count) - 1, source));
+  }
+#endif
   std::array<typename Element::Stored, kCount> elements{};
   if (stride == 1) {
     copy_few<kCount / 2>(elements.data(), source, count);
@@ -123,6 +128,11 @@ ONNXRNN_INLINE void write_some(typename Element::Stored* target, Vec<typename El
     Element::write(target, value);
     return;
   }
+#if defined(__AVX512F__) && ONNXRNN_VECTOR_BYTES == 64
+  if constexpr (std::is_same_v<Element, Native<float>>) {
+    return _mm512_mask_storeu_ps(target, (1U << count) - 1, value);
+  }
+#endif
   std::array<typename Element::Stored, kCount> elements{};
   Element::write(elements.data(), value);
   copy_few<kCount / 2>(target, elements.data(), count);
@@ -135,6 +145,7 @@ ONNXRNN_INLINE void with_element(ElementType type, const Body& body) {
     if (type == ElementType::Float16) return body(Float16{});
     if (type == ElementType::BFloat16) return body(BFloat16{});
   }
+  if (type != kElementTypeOf<T>) __builtin_trap();  // rather than misread it
   body(Native<T>{});
 }
 

@@ -9,17 +9,29 @@
 #include "cpu/kernels/dot.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/pack.h"
+#include "cpu/kernels/tiny.h"
 #include "cpu/kernels/transfer.h"
 
 namespace onnxrnn::cpu::ONNXRNN_ISA {
 namespace {
 
 template <class T>
+constexpr decltype(Kernels<T>::multiply_stored) stored_products() noexcept {
+  if constexpr (std::is_same_v<T, float>) {
+    // In ElementType's order.
+    return {multiply<Native<T>, kStoredWidth>, nullptr, multiply<Float16, kStoredWidth>,
+            multiply<BFloat16, kStoredWidth>};
+  }
+  return {};
+}
+
+template <class T>
 constexpr Kernels<T> kernels() noexcept {
   return {
       .lanes = kLanes<T>,
       .tile_vectors = kTileVectors.back(),
-      .multiply = multiply<T>,
+      .multiply = multiply<Native<T>, kLanes<T>>,
+      .multiply_stored = stored_products<T>(),
       .dot = dot<T>,
       .pack = pack<T>,
       .load = load_rows<T>,
@@ -35,6 +47,11 @@ constexpr Kernels<T> kernels() noexcept {
 
 }  // namespace
 
-extern constinit const KernelSet kKernels{ONNXRNN_ISA_NAME, kernels<float>(), kernels<double>()};
+extern constinit const KernelSet kKernels{
+    ONNXRNN_ISA_NAME,
+    kernels<float>(),
+    kernels<double>(),
+    {tiny_kernels<RnnCell>(), tiny_kernels<GruCell>(), tiny_kernels<GruLinearBeforeResetCell>(),
+     tiny_kernels<LstmCell<false>>()}};
 
 }  // namespace onnxrnn::cpu::ONNXRNN_ISA

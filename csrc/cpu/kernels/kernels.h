@@ -11,7 +11,25 @@
 
 namespace onnxrnn::cpu {
 
+// Packed weights hold these numbers.
 enum class ElementType : uint8_t { Float32, Float64, Float16, BFloat16 };
+inline constexpr int kElementTypes = 4;
+
+constexpr int64_t size_of(ElementType type) {
+  switch (type) {
+    case ElementType::Float32:
+      return 4;
+    case ElementType::Float64:
+      return 8;
+    case ElementType::Float16:
+    case ElementType::BFloat16:
+      return 2;
+  }
+  __builtin_unreachable();
+}
+
+// How many columns a panel of stored weights has, on every instruction set.
+inline constexpr int kStoredWidth = 16;
 
 template <class T>
 inline constexpr ElementType kElementTypeOf =
@@ -26,12 +44,12 @@ struct View {
   int64_t column = 0;
 };
 
-// C (+)= A B, with B packed into panels: one vector wide, `depth` vectors long.
+// C (+)= A B, with B packed into panels that are one vector wide, or kStoredWidth if it is stored.
 template <class T>
 struct Product {
   const T* a;  // [rows, depth]
   int64_t a_row;
-  const T* b;  // [vectors, depth, lanes]
+  const void* b;  // [panels, depth, width]
   int64_t b_panel;
   T* c;  // [rows, columns]
   int64_t c_row;
@@ -129,11 +147,12 @@ struct Step {
   int64_t record_row;
 
   // Forward only.
-  const T* inputs;  // [rows, vectors, gates, lanes]
+  int64_t group;    // how many units lie side by side in a product's result: a power of two
+  const T* inputs;  // [rows, groups, gates, group]
   int64_t input_row;
-  const T* products;  // [rows, vectors from first_unit, stage's gates, lanes]
+  const T* products;  // [rows, groups from first_unit, stage's gates, group]
   int64_t product_row;
-  // How far apart the gates are in a last vector of units that is not full.
+  // How far apart the gates are in a last group of units that is not full.
   int64_t last_input_gate;
   int64_t last_product_gate;
 
@@ -141,6 +160,40 @@ struct Step {
   T* slots;  // [rows, slots, width]
   int64_t slot_row;
 };
+
+// Some steps of one or two sequences through a tiny layer. Fields are as in Step, and a state is
+// [sequences, whole vectors of units].
+struct TinyRun {
+  int64_t steps;
+  int64_t units;
+  // For each term, up to a multiple of kTinyDepthGrain: each gate's whole vectors, then the gates'
+  // half vectors, then one to spare.
+  std::array<const float*, kMaxStages> weights;
+  const float* constants;
+  int64_t width;
+  const float* inputs;  // [steps, sequences, input_row]
+  int64_t input_row;
+  int64_t group;
+  int64_t last_input_gate;
+  float* hidden;  // the state before the first step, and room for the one after each
+  float* cell;
+  float* spare;
+  float* records;
+  int64_t record_row;
+  int64_t record_step;
+};
+
+inline constexpr int kTinyDepthGrain = 4;
+constexpr int tiny_columns(int gates, int halves) {
+  return (gates * halves + 1) / 2;
+}
+
+struct TinyKernel {
+  int halves;  // how many half vectors the units fill
+  void (*single)(const TinyRun&);
+  void (*pair)(const TinyRun&);  // null where two sequences gain nothing
+};
+using TinyKernels = std::array<TinyKernel, 5>;  // the smallest first
 
 template <class T>
 struct CellKernels {
@@ -154,6 +207,7 @@ struct Kernels {
   int64_t lanes;
   int64_t tile_vectors;  // how wide the tile for many rows is
   void (*multiply)(const Product<T>&);
+  std::array<void (*)(const Product<T>&), kElementTypes> multiply_stored;  // for float only
   void (*dot)(const DotProduct<T>&);
   void (*pack)(const Packing<T>&);
   void (*load)(const Transfer<T>&);
@@ -167,6 +221,7 @@ struct KernelSet {
   const char* name;
   Kernels<float> single;
   Kernels<double> wide;
+  std::array<TinyKernels, 4> tiny;  // for the first four of CellKind
 };
 
 }  // namespace onnxrnn::cpu

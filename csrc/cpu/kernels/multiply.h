@@ -19,15 +19,23 @@ inline constexpr std::array<int, kTileRows> kTileVectors =
 inline constexpr int64_t kMaxTileDepth = 320;
 inline constexpr int64_t kResidentBytes = 300 << 10;
 
-// The product's `rows` and `last_first` play no part here. It prefetches from `ahead` on.
-template <class T, int Rows, int Vectors>
-void multiply_tile(const Product<T>& tile, const T* ahead, int64_t ahead_step) {
+// The product's `rows` and `last_first` play no part here. A panel of Width columns is read in
+// parts where vectors are narrower, from `first_part` on. It prefetches from `ahead` on.
+template <class Element, int Width, int Rows, int Vectors, class T = typename Element::Value>
+void multiply_tile(const Product<T>& tile, size_t first_part, const typename Element::Stored* ahead,
+                   int64_t ahead_step) {
+  using Stored = typename Element::Stored;
   constexpr int kWidth = kLanes<T>;
+  constexpr size_t kParts = Width / kWidth;
   std::array<std::array<Vec<T>, Vectors>, Rows> sums{};
   std::array<const T*, Rows> a;
-  std::array<const T*, Vectors> b;
+  std::array<const Stored*, Vectors> b;
   unroll<Rows>(ONNXRNN_EACH(r) { a[r] = tile.a + r * tile.a_row; });
-  unroll<Vectors>(ONNXRNN_EACH(v) { b[v] = tile.b + v * tile.b_panel; });
+  unroll<Vectors>(ONNXRNN_EACH(v) {
+    const size_t part = first_part % kParts + v;
+    b[v] =
+        static_cast<const Stored*>(tile.b) + part / kParts * tile.b_panel + part % kParts * kWidth;
+  });
   if constexpr (Rows > 1) {
     unroll<Rows>(ONNXRNN_EACH(r) {
       __builtin_prefetch(tile.c + r * tile.c_row, 1);
@@ -39,7 +47,7 @@ void multiply_tile(const Product<T>& tile, const T* ahead, int64_t ahead_step) {
     // Hold the shorter side in registers and stream the other past it.
     if constexpr (Vectors <= Rows) {
       std::array<Vec<T>, Vectors> weights;
-      unroll<Vectors>(ONNXRNN_EACH(v) { weights[v] = load(b[v] + k * kWidth); });
+      unroll<Vectors>(ONNXRNN_EACH(v) { weights[v] = Element::read(b[v] + k * Width); });
       unroll<Rows>(ONNXRNN_EACH(r) {
         const Vec<T> value = splat(a[r][k]);
         unroll<Vectors>(ONNXRNN_EACH(v) { accumulate(sums[r][v], value, weights[v]); });
@@ -48,19 +56,19 @@ void multiply_tile(const Product<T>& tile, const T* ahead, int64_t ahead_step) {
       std::array<Vec<T>, Rows> values;
       unroll<Rows>(ONNXRNN_EACH(r) { values[r] = splat(a[r][k]); });
       unroll<Vectors>(ONNXRNN_EACH(v) {
-        const Vec<T> weight = load(b[v] + k * kWidth);
+        const Vec<T> weight = Element::read(b[v] + k * Width);
         unroll<Rows>(ONNXRNN_EACH(r) { accumulate(sums[r][v], values[r], weight); });
       });
     }
   };
   const auto move_on = [&](int terms) __attribute__((always_inline)) {
     unroll<Rows>(ONNXRNN_EACH(r) { advance(a[r], terms); });
-    unroll<Vectors>(ONNXRNN_EACH(v) { advance(b[v], terms * kWidth); });
+    unroll<Vectors>(ONNXRNN_EACH(v) { advance(b[v], terms * Width); });
   };
 
   for (int64_t left = tile.depth / kUnroll; left > 0; --left) {
     if constexpr (Rows > 1) {
-      prefetch<kUnroll * kVectorBytes, kLevel2>(ahead);
+      prefetch<sizeof(Stored) * kUnroll * Width, kLevel2>(ahead);
       advance(ahead, ahead_step);
     }
     unroll<kUnroll>(add_term);
@@ -85,14 +93,14 @@ void multiply_tile(const Product<T>& tile, const T* ahead, int64_t ahead_step) {
   });
 }
 
-template <class T>
+template <class Element, int Width>
 inline constexpr auto kTiles = [] {
-  std::array<std::array<void (*)(const Product<T>&, const T*, int64_t), kMaxTileVectors>, kTileRows>
-      tiles{};
+  using Tile = decltype(&multiply_tile<Element, Width, 1, 1>);
+  std::array<std::array<Tile, kMaxTileVectors>, kTileRows> tiles{};
   [&]<int... Index>(std::integer_sequence<int, Index...>) {
     const auto fill = [&]<int Rows, int Vectors>() {
       if constexpr (Vectors <= kTileVectors[Rows - 1]) {
-        tiles[Rows - 1][Vectors - 1] = multiply_tile<T, Rows, Vectors>;
+        tiles[Rows - 1][Vectors - 1] = multiply_tile<Element, Width, Rows, Vectors>;
       }
     };
     (fill.template operator()<Index / kMaxTileVectors + 1, Index % kMaxTileVectors + 1>(), ...);
@@ -137,17 +145,24 @@ struct Walk {
   }
 };
 
-template <class T>
+template <class Element, int Width, class T = typename Element::Value>
 void multiply(const Product<T>& product) {
+  using Stored = typename Element::Stored;
   constexpr int kWidth = kLanes<T>;
+  constexpr int kParts = Width / kWidth;
+  constexpr const auto& kOwnTiles = kTiles<Element, Width>;
+  const auto* const b = static_cast<const Stored*>(product.b);
   if (product.rows == 0 || product.columns == 0) return;
-  if (const int64_t width = divide_up(product.columns, kWidth);
-      product.rows <= kTileRows && width <= kTileVectors[product.rows - 1] &&
+  const int64_t all_vectors = divide_up(product.columns, kWidth);
+  if (product.rows <= kTileRows && all_vectors <= kTileVectors[product.rows - 1] &&
       product.depth <= kMaxTileDepth) {
-    return kTiles<T>[product.rows - 1][width - 1](product, product.b, 0);
+    return kOwnTiles[product.rows - 1][all_vectors - 1](product, 0, b, 0);
   }
   const EvenCut rows(product.rows, kTileRows);
-  const EvenCut vectors(divide_up(product.columns, kWidth), kTileVectors[rows.length(0) - 1]);
+  // Tiles take whole panels if they can, so that no cache line is fetched twice.
+  const int most_vectors = kTileVectors[rows.length(0) - 1];
+  const int grain = most_vectors % kParts == 0 ? kParts : 1;
+  const EvenCut vectors(all_vectors / grain, most_vectors / grain);
   const EvenCut passes(product.depth, kMaxTileDepth);
   // When A fits in L2 whole, each group of panels is read from end to end. Otherwise a pass takes
   // a slice of A through all the groups.
@@ -155,22 +170,25 @@ void multiply(const Product<T>& product) {
             product.rows * product.depth * int64_t{sizeof(T)} <= kResidentBytes};
   const auto group = [&] { return product.last_first ? walk.turns - 1 - walk.turn : walk.turn; };
   const auto panels = [&] {
-    return product.b + vectors.start(group()) * product.b_panel + passes.start(walk.pass) * kWidth;
+    return b + vectors.start(group()) * grain / kParts * product.b_panel +
+           passes.start(walk.pass) * Width;
   };
 
   // The first tiles fetch the next group's panels. Deep weights may come from main memory, too
   // slowly for that, so there the tiles share each panel in segments.
-  constexpr int64_t kStep = int64_t{kUnroll} * kWidth;
-  constexpr int kPanels = kTileVectors.back();
+  constexpr int64_t kStep = int64_t{kUnroll} * Width;
+  constexpr int kPanels = (kTileVectors.back() + kParts - 1) / kParts;
   const int64_t segments = passes.pieces > 1 && rows.pieces > kPanels ? rows.pieces / kPanels : 1;
   const int64_t ahead_step = segments == 1 ? kStep : divide_up(kStep, segments);
 
   Product<T> tile = product;
-  for (const T* next = panels(); walk.turn < walk.turns;) {
-    const int64_t first_column = vectors.start(group()) * kWidth;
+  for (const Stored* next = panels(); walk.turn < walk.turns;) {
+    const int64_t first_vector = vectors.start(group()) * grain;
+    const int64_t first_column = first_vector * kWidth;
     const int64_t first_term = passes.start(walk.pass);
-    const int64_t width = vectors.length(group());
-    tile.b = next;
+    const int64_t width = vectors.length(group()) * grain;
+    const Stored* const own = next;
+    tile.b = own;
     tile.columns = product.columns - first_column;
     tile.depth = passes.length(walk.pass);
     tile.accumulate = product.accumulate || walk.pass > 0;
@@ -179,11 +197,11 @@ void multiply(const Product<T>& product) {
     for (int64_t piece = 0; piece < rows.pieces; ++piece) {
       tile.a = product.a + rows.start(piece) * product.a_row + first_term;
       tile.c = product.c + rows.start(piece) * product.c_row + first_column;
-      const T* const ahead = piece >= segments * kPanels
-                                 ? tile.b
-                                 : next + piece % kPanels * product.b_panel +
-                                       piece / kPanels * (tile.depth / kUnroll) * ahead_step;
-      kTiles<T>[rows.length(piece) - 1][width - 1](tile, ahead, ahead_step);
+      const Stored* const ahead = piece >= segments * kPanels
+                                      ? own
+                                      : next + piece % kPanels * product.b_panel +
+                                            piece / kPanels * (tile.depth / kUnroll) * ahead_step;
+      kOwnTiles[rows.length(piece) - 1][width - 1](tile, first_vector, ahead, ahead_step);
     }
   }
 }

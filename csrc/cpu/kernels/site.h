@@ -102,13 +102,15 @@ void visit_sites(const Step<T> step) {
       if constexpr (Forward) {
         constexpr int kInputGates = Cell::kSpec.input.gates.count;
         constexpr int kStageGates = Cell::kSpec.stages[Stage].gates.count;
-        site.inputs = step.inputs + row * step.input_row + site.unit * kInputGates;
-        site.products =
-            step.products + row * step.product_row + (site.unit - step.first_unit) * kStageGates;
-        if (site.unit + kLanes<T> > step.end_unit) {
-          site.input_gate = step.last_input_gate;
-          site.product_gate = step.last_product_gate;
-        }
+        // A group is at least a vector, and a range of units begins with one.
+        const int64_t group = kLanes<T> >= kStoredWidth ? kLanes<T> : step.group;
+        const int64_t first = site.unit & -group;
+        site.inputs = step.inputs + row * step.input_row + first * kInputGates + site.unit - first;
+        site.products = step.products + row * step.product_row +
+                        (first - step.first_unit) * kStageGates + site.unit - first;
+        const bool is_full = first + group <= step.end_unit;
+        site.input_gate = is_full ? group : step.last_input_gate;
+        site.product_gate = is_full ? group : step.last_product_gate;
         Cell::template forward<Stage>(site);
       } else {
         Cell::template backward<Stage>(site);

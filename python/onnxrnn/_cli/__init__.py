@@ -110,6 +110,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench = add("bench", "time the model in PyTorch and in ONNX Runtime")
     bench.add_argument("--threads", type=_positive, default=1, metavar="N", help="default: 1")
+    for command in (convert, bench):
+        command.add_argument(
+            "--freeze",
+            nargs="?",
+            const="float32",
+            choices=("float32", "float16", "bfloat16"),
+            help="pack the recurrent weights, in float32 unless another type is given",
+        )
     return parser
 
 

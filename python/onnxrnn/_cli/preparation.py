@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..models import convert
+from ..models import convert, freeze
 from ..models._read.loading import load_model
 from ..models._read.signature import Signature
 from ..models._verify.reference import Reference
@@ -30,6 +30,8 @@ def prepare(options: Namespace, wants_reference: bool = True, **settings: Any) -
     signature = Signature.read(model.graph, options.constants, options.shapes)
     with step(f"Converting {options.model.name}"):
         module = convert(model, constants=options.constants, input_shapes=options.shapes)
+        if options.freeze:
+            module = freeze(module, weights=getattr(torch, options.freeze))
 
     reference, why_not = None, "--no-verify was given"
     if wants_reference:

@@ -167,9 +167,16 @@ def _refuse(name: str, g: Graph, arguments: Arguments) -> NoReturn:
     )
 
 
+def _refuse_packed(g: Graph, arguments: Arguments) -> NoReturn:
+    raise NoOnnxNodeError(
+        "packed weights cannot be exported to ONNX: export the module before it is frozen"
+    )
+
+
 TRANSLATIONS: dict[str, Callable[[Graph, Arguments], Sequence[Value]]] = {
     **{op_type.lower(): partial(_onnx_layer, op_type) for op_type in _OP_TYPES},
     **{f"nn_{op_type.lower()}": partial(_nn_layer, op_type) for op_type in _OP_TYPES},
     "inference_lstm": _inference_lstm,
     **{name: partial(_refuse, name) for name in ("extended_lstm", "sru")},
+    **dict.fromkeys(("_packed_lstm", "_packed_rnn"), _refuse_packed),
 }

@@ -36,9 +36,9 @@ def accelerate(model: Model) -> Model:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for name, layer in model.named_modules():
-        if not _is_recurrent(layer) or isinstance(layer, Stack):
+        if not is_recurrent(layer) or isinstance(layer, Stack):
             continue
-        obstacle = _obstacle_in(layer) or _obstacle_around(layer, model)
+        obstacle = obstacle_to_replacing(layer, model)
         if obstacle:
             place = f"'{name}'" if name else "the model"
             warnings.warn(f"onnxrnn.accelerate left {place} as it is: {obstacle}", stacklevel=2)
@@ -47,8 +47,13 @@ def accelerate(model: Model) -> Model:
     return model
 
 
-def _is_recurrent(module: torch.nn.Module) -> bool:
+def is_recurrent(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.RNNBase) or _is_scripted(module) or _is_quantized(module)
+
+
+def obstacle_to_replacing(layer: torch.nn.Module, model: torch.nn.Module) -> str | None:
+    """Why the layer, in this model, might behave differently as one of another class."""
+    return _obstacle_in(layer) or _obstacle_around(layer, model)
 
 
 def _is_scripted(module: torch.nn.Module) -> bool:
@@ -60,7 +65,8 @@ def _is_quantized(module: torch.nn.Module) -> bool:
 
 
 def _original_class(layer: torch.nn.Module) -> type | None:
-    return next((original for original in _REPLACEMENTS if isinstance(layer, original)), None)
+    known = (*_REPLACEMENTS, *_REPLACEMENTS.values())
+    return next((original for original in known if isinstance(layer, original)), None)
 
 
 def _added_classes(layer: torch.nn.Module) -> list[type]:

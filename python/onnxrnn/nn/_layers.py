@@ -3,29 +3,15 @@
 GRU and RNN cannot share a `forward`: TorchScript finds overloads by the name of their class.
 """
 
-from typing import Any, overload
+from typing import overload
 
 import torch
 from torch import Tensor
 from torch._jit_internal import _overload_method
 from torch.nn.utils.rnn import PackedSequence
 
-from onnxrnn.nn._stack import Results, ReverseWeights, Stack, Weights, belongs_to_cudnn
-
-
-def _check_types(layer: Stack, hx: Any, lengths: Any) -> None:
-    if lengths is not None and not isinstance(lengths, Tensor):
-        raise TypeError(f"lengths must be a Tensor, got {type(lengths).__name__}")
-    if hx is None:
-        return
-    if layer.mode != "LSTM":
-        if not isinstance(hx, Tensor):
-            raise TypeError(f"hx must be a Tensor, got {type(hx).__name__}")
-    elif not isinstance(hx, (tuple, list)):
-        raise TypeError(f"hx must be a pair of Tensors (h_0, c_0), got {type(hx).__name__}")
-    elif len(hx) != 2 or not (isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor)):
-        items = ", ".join(type(item).__name__ for item in hx)
-        raise TypeError(f"hx must be a pair of Tensors (h_0, c_0), got ({items})")
+from onnxrnn.nn._calls import Results, check_types
+from onnxrnn.nn._stack import ReverseWeights, Stack, Weights, belongs_to_cudnn
 
 
 class LSTM(Stack):
@@ -79,7 +65,7 @@ class LSTM(Stack):
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """Returns the output, packed if the input is, and (h_n, c_n)."""
         if not torch.jit.is_scripting():
-            _check_types(self, hx, lengths)
+            check_types(self, input, hx, lengths)
             if belongs_to_cudnn(input) and lengths is None:
                 return torch.nn.LSTM.forward(self, input, hx)  # type: ignore[call-overload]
         h = None if hx is None else hx[0]
@@ -141,7 +127,7 @@ class GRU(Stack):
     ) -> tuple[Tensor, Tensor]:
         """Returns the output, packed if the input is, and h_n."""
         if not torch.jit.is_scripting():
-            _check_types(self, hx, lengths)
+            check_types(self, input, hx, lengths)
             if belongs_to_cudnn(input) and lengths is None:
                 return torch.nn.GRU.forward(self, input, hx)  # type: ignore[call-overload]
         if isinstance(input, PackedSequence):
@@ -205,7 +191,7 @@ class RNN(Stack):
     ) -> tuple[Tensor, Tensor]:
         """Returns the output, packed if the input is, and h_n."""
         if not torch.jit.is_scripting():
-            _check_types(self, hx, lengths)
+            check_types(self, input, hx, lengths)
             if belongs_to_cudnn(input) and lengths is None:
                 return torch.nn.RNN.forward(self, input, hx)  # type: ignore[call-overload]
         if isinstance(input, PackedSequence):

@@ -64,7 +64,7 @@ def test_a_checkpoint_never_leaves_folded_weights_stale(keys, strict):
     tuned, served = onnxrnn.convert(FOLDING, trainable=True), onnxrnn.convert(FOLDING)
     before = copy.deepcopy(served.state_dict())
     state = {f"0.{key}": tuned.state_dict()[key] + 1 for key in keys}
-    with pytest.raises(RuntimeError, match=r"nothing was loaded.*trainable=True"):
+    with pytest.raises(RuntimeError, match=r"none of this module was loaded.*trainable=True"):
         torch.nn.Sequential(served).load_state_dict(state, strict=strict)
     torch.testing.assert_close(served.state_dict(), before, rtol=0, atol=0)
 

@@ -166,6 +166,20 @@ def test_random_outputs_are_judged_by_shape_type_and_finiteness():
     assert "y: random" in str(report)
     for wrong in (lambda x: (x, x), lambda x: (x[1:], -x), lambda x: (x / 0, -x)):
         assert not onnxrnn.verify(model, wrong, [torch.ones(4)])
+    assert not onnxrnn.verify(model, lambda x: (x + 50, -x), [torch.ones(40)])
+
+
+def test_float16_loosens_only_the_outputs_that_follow_from_it():
+    nodes = "h = Cast<to = 10>(x) y = Cast<to = 1>(h) z = Neg(x)"
+    model, x = parse(f"(float[N] x) => (y, z) {{ {nodes} }}"), torch.rand(4)
+    assert onnxrnn.verify(model, lambda x: (x + 1e-3, -x), [x])
+    assert not onnxrnn.verify(model, lambda x: (x, 1e-3 - x), [x])
+
+
+def test_large_integers_must_be_equal():
+    model, x = parse("(int64[N] x) => (y) { y = Identity(x) }"), torch.tensor([2**60])
+    assert onnxrnn.verify(model, lambda x: x, [x])
+    assert not onnxrnn.verify(model, lambda x: x + 1, [x])
 
 
 def test_a_chaotic_output_may_differ_as_much_as_onnx_runtime_does():

@@ -15,6 +15,7 @@ NUMERICAL_TEST_FILES = [
     "operators/test_onnx_parity.py",
     "operators/test_semantics.py",
     "operators/test_tensors.py",
+    "operators/test_tiny_layers.py",
     "operators/training/test_fused_backward.py",
 ]
 

@@ -25,4 +25,14 @@ def rewrite(b: Builder, node: fx.Node) -> None:
 
 
 def _is_from_spectrum(part: Any) -> bool:
-    return isinstance(part, fx.Node) and viewed_node(part).target is torch.view_as_real
+    """Through whatever keeps a zero: views, scaling, negation and casts."""
+    pending, seen = [part], set()
+    while pending:
+        if isinstance(node := pending.pop(), fx.Node) and node not in seen:
+            seen.add(node)
+            node = viewed_node(node)
+            if node.target is torch.view_as_real:
+                return True
+            if node.target in (torch.mul, torch.div, torch.neg, "to"):
+                pending += node.args[: 2 if node.target is torch.mul else 1]
+    return False

@@ -9,8 +9,9 @@ import torch
 def fit(module: Any, state: dict[str, Any], prefix: str) -> None:
     """Brings the module's part of `state` to today's keys, and raises if it cannot belong."""
     own = {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
+    own.update(module._folded)  # those of packed layers lie in submodules
     given = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
-    given = {key for key in given if "." not in key}
+    given = {key for key in given if "." not in key or key in own}
     missing, foreign = sorted(own - given), sorted(given - own - module._copies.keys())
     if module._parameters:
         if foreign and not module._parameters.keys() <= given:
@@ -22,10 +23,10 @@ def fit(module: Any, state: dict[str, Any], prefix: str) -> None:
             )
     elif given and ((missing and foreign) or not given.issuperset(module._folded)):
         raise RuntimeError(
-            f"the state dict lacks {_some(missing)}, so nothing was loaded. This module holds "
+            f"the state dict lacks {_some(missing)}, so none of this module was loaded. It holds "
             "tensors that conversion computed from the model's weights, and they would stay as "
             "they are. Load a fine-tuned checkpoint into convert(..., trainable=True), with the "
-            "same constants and input_shapes as when it was saved."
+            "same constants and input_shapes as when it was saved, and freeze that if you wish."
         )
     # Version 0.1.0 saved a copy of a shared weight for each use.
     for copy, original in module._copies.items():

@@ -52,9 +52,15 @@ def export_loosely(
         Dim = torch.export.Dim
         unnamed = pytree.tree_map_only(Dim, lambda _: Dim.DYNAMIC, dynamic_shapes)
         try:
-            return export_without_assumptions(module, inputs, unnamed)
+            program = export_without_assumptions(module, inputs, unnamed)
         except Exception:
             raise error from None
+        names = {x.__name__ for x in pytree.tree_leaves(dynamic_shapes) if isinstance(x, Dim)}
+        fed = program.graph.find_nodes(op="placeholder")[-len(pytree.tree_leaves(inputs)) :]
+        sizes = {str(n) for node in fed for n in node.meta["val"].shape if not isinstance(n, int)}
+        if len(sizes) < len(names):  # it took two of them for equal, where one may be broadcast
+            raise
+        return program
 
 
 def export_most_general(

@@ -1,5 +1,6 @@
 """`to_torchscript`."""
 
+import copy
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from torch import nn
 
 from .. import _runtime
 from .arguments import read_arguments
-from .kept_state import left_as_it_was, refuse_kept_state
+from .kept_state import refuse_kept_state
 from .scriptable import export_as_scriptable
 
 
@@ -38,14 +39,9 @@ def to_torchscript(
         if any(isinstance(each, _runtime.ConvertedModule) for each in module.modules()):
             # The compiler has no one type of error. Whatever else is wrong, export reports it.
             with suppress(Exception), torch.no_grad():
-                with left_as_it_was(module):
-                    trial = torch.jit.script(module)
-                    trial(*inputs)
-                return (
-                    trial
-                    if isinstance(module, _runtime.ConvertedModule)
-                    else torch.jit.script(module)
-                )
+                scripted = torch.jit.script(module)
+                copy.deepcopy(scripted)(*inputs)  # a call may change the buffers that it shares
+                return scripted
         refuse_kept_state(module, inputs, buffers_carry=True)
         return torch.jit.script(export_as_scriptable(module, inputs, dynamic_shapes))
 

@@ -12,7 +12,7 @@ import torch
 from onnx import helper
 
 from .._graph.operation import Operation
-from .._graph.values import dtype_of, shape_of
+from .._graph.values import dtype_of, initial_of, shape_of
 from .._read.graphs import name_of_operator
 from .._read.tensors import dtype_name
 
@@ -52,6 +52,10 @@ def _pads_evenly(op: Operation) -> bool:
     return len(pads) != 4 or pads[:2] == pads[2:]  # only two axes go to PyTorch's own padding
 
 
+def _may_be_long(op: Operation) -> bool:
+    return (size := initial_of(op.inputs[0])) is None or size.item() != 1
+
+
 def _has_one_row_of_positions(op: Operation) -> bool:
     return (shape_of(op.inputs[1]) or ())[:1] == (1,)
 
@@ -87,7 +91,10 @@ FORMS = (
     | {
         **dict.fromkeys(["Det", "MatMul", "Where"], Form()),
         "MelWeightMatrix": Form("output_datatype"),
-        **dict.fromkeys(["BlackmanWindow", "HannWindow"], Form("output_datatype periodic")),
+        **dict.fromkeys(
+            ["BlackmanWindow", "HannWindow"],
+            Form("output_datatype periodic", needs={"a size above 1": _may_be_long}),
+        ),
         "AffineGrid": Form("align_corners"),
         "CenterCropPad": Form("axes"),
         "Col2Im": Form("dilations pads strides", needs=_EVEN_PADS),

@@ -72,8 +72,12 @@ def verify(
 
 def _is_nested(inputs: Any, signature: Signature) -> bool:
     """As (x, (h, c)) is, for a file in which `to_onnx` gave each tensor an input."""
-    return isinstance(inputs, tuple | list) and len(inputs) < len(signature.inputs) == len(
-        pytree.tree_leaves(inputs)
+    leaves = pytree.tree_leaves(inputs)
+    return (
+        isinstance(inputs, tuple | list)
+        and any(isinstance(each, tuple | list | dict) for each in inputs)
+        and len(leaves) == len(signature.inputs)
+        and all(isinstance(leaf, torch.Tensor) for leaf in leaves)
     )
 
 

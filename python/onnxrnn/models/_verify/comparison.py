@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from ..._packed import storage_type_of
 from .._read.tensors import from_numpy
 from .reference import Reference
 from .report import Comparison
@@ -17,13 +18,14 @@ from .samples import Inputs
 from .traits import Traits
 
 _TOLERANCE = 1e-4
-_HALF_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_HALF_TOLERANCES: dict[Any, float] = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 # Some models amplify float32's rounding beyond the tolerance in a few elements, in any runtime.
 _NUDGES = 8
 _SPREADS = 4
 _MOST_ROUNDING = 10  # tolerances
 _LEAST_CHAOS = 1e-2
+_ENOUGH_DRAWS = 16
 
 
 def compare(
@@ -33,7 +35,7 @@ def compare(
     least_tolerance: float = 0.0,
 ) -> list[Comparison]:
     traits = reference.traits
-    least_tolerance = max([least_tolerance, *map(_HALF_TOLERANCES.__getitem__, traits.half_types)])
+    storage = set(map(storage_type_of, _members(module)))
     comparisons = []
     for inputs in samples:
         expected = reference(inputs)
@@ -50,9 +52,12 @@ def compare(
                 comparisons.append(_compare_random(name, shapes, ours, theirs, nudged))
                 continue
             largest, tolerance, problem = _measure(ours, theirs)
-            each = Comparison(
-                name, shapes, largest, tolerance and max(tolerance, least_tolerance), problem
-            )
+            narrow = storage | traits.half_types.get(name, set())
+            if tolerance:
+                tolerance = max(
+                    tolerance, least_tolerance, *(_HALF_TOLERANCES.get(x, 0) for x in narrow)
+                )
+            each = Comparison(name, shapes, largest, tolerance, problem)
             if each.tolerance < each.error < math.inf:
                 each = _allow_for_rounding(each, ours, theirs, [run[name] for run in nudged()])
             comparisons.append(each)
@@ -76,13 +81,17 @@ def _compare_random(name: str, shapes: Any, ours: Any, theirs: Any, nudged: Any)
         problem = ""  # the shape is random too
     if not problem and _is_finite(_as_tensors(theirs)) and not _is_finite(ours):
         problem = "expected finite values"
+    if not _measure(ours, theirs)[2] and len(errors := _errors(ours, theirs)) >= _ENOUGH_DRAWS:
+        spread = max(
+            (each.norm() for each in _spreads(theirs, [run[name] for run in nudged()])), default=0
+        )
+        if 0 < _SPREADS * spread < (errors - _TOLERANCE).clamp(min=0).norm():
+            problem = problem or "it is random, but much further off than ONNX Runtime's own runs"
     return Comparison(name, shapes, math.inf if problem else 0, 0, problem, is_random=True)
 
 
 def _allow_for_rounding(each: Comparison, ours: Any, theirs: Any, nudged: list[Any]) -> Comparison:
-    moved = [_as_tensors(run) for run in nudged]
-    spreads = [_errors(run, theirs) for run in moved if not _measure(run, theirs)[2]]
-    if not spreads:
+    if not (spreads := _spreads(theirs, nudged)):
         return each
     errors, spread = _errors(ours, theirs), torch.stack(spreads)
     if each.error <= _MOST_ROUNDING * each.tolerance:
@@ -93,6 +102,12 @@ def _allow_for_rounding(each: Comparison, ours: Any, theirs: Any, nudged: list[A
     return replace(
         each, is_chaotic=bool(is_chaotic and errors.norm() <= 2 * spread.norm(dim=1).max())
     )
+
+
+def _spreads(theirs: Any, others: list[Any]) -> list[Tensor]:
+    return [
+        _errors(run, theirs) for run in map(_as_tensors, others) if not _measure(run, theirs)[2]
+    ]
 
 
 def _as_tensors(result: Any) -> Any:
@@ -108,12 +123,16 @@ def _gist(error: Exception) -> str:
     return (str(error).strip().splitlines() or [""])[-1]
 
 
+def _members(module: Any) -> list[Tensor]:
+    return list(module.state_dict().values()) if isinstance(module, torch.nn.Module) else []
+
+
 def _run(module: Callable[..., Any], inputs: Inputs, traits: Traits) -> Any:
     """Calls the module on its own device, and in its own dtype if it was moved to another."""
-    members = list(module.state_dict().values()) if isinstance(module, torch.nn.Module) else []
+    members = _members(module)
     floats = {member.dtype for member in members if member.is_floating_point()}
     arguments = [value.to(members[0].device if members else "cpu") for value in inputs.values()]
-    floats -= traits.half_types  # the model casts to these itself
+    floats -= traits.all_half_types  # the model casts to these itself
     if len(floats) == 1 and len({x.dtype for x in arguments if x.is_floating_point()}) == 1:
         moved = [x.to(*floats) if x.is_floating_point() else x for x in arguments]
     else:
@@ -137,6 +156,8 @@ def _measure(ours: Any, theirs: Any) -> tuple[float, float, str]:
     if not (ours.is_floating_point() and expected.is_floating_point()):
         if ours.dtype != expected.dtype:
             return math.inf, 0, f"expected {expected.dtype}, got {ours.dtype}"
+        if not torch.equal(ours, expected):  # float64 may not tell them apart
+            return max(_errors(ours, theirs).max().item(), math.ulp(0)), 0.0, ""
         tolerance = 0.0
     else:
         tolerance = max(_HALF_TOLERANCES.get(x.dtype, _TOLERANCE) for x in (ours, expected))
@@ -161,7 +182,7 @@ def _nudged_runs(reference: Reference, inputs: Inputs) -> list[dict[str, Any]]:
     def nudge(x: Tensor) -> Tensor:
         if not x.is_floating_point():
             return x
-        step = max(torch.finfo(dtype).eps for dtype in (x.dtype, *reference.traits.half_types))
+        step = max(torch.finfo(dtype).eps for dtype in (x.dtype, *reference.traits.all_half_types))
         return x * (1 + step * torch.randn(x.shape, generator=generator).to(x))
 
     return [reference({name: nudge(x) for name, x in inputs.items()}) for _ in range(_NUDGES)]

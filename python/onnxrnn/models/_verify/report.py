@@ -16,7 +16,7 @@ class Comparison:
     problem: str = ""  # why the values could not be compared
     is_rounding: bool = False  # over the tolerance only where ONNX Runtime is as unsteady itself
     is_chaotic: bool = False  # rounding moves ONNX Runtime by 1% or more, and we are no further off
-    is_random: bool = False  # so only the shape, type and finiteness were compared
+    is_random: bool = False  # so only the shape, type and spread were compared
 
     def __bool__(self) -> bool:
         return self.error <= self.tolerance or self.is_rounding or self.is_chaotic
@@ -34,6 +34,8 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [f"The module {'agrees with' if self else 'DIFFERS from'} ONNX Runtime."]
+        if self and any(each.is_chaotic or each.is_random for each in self.comparisons):
+            lines[0] += " Some outputs can only be judged roughly."
         shapes = None
         for each in self.comparisons:
             if each.input_shapes is not shapes:
@@ -46,6 +48,6 @@ class Report:
                 verdict += ", but rounding the inputs moves ONNX Runtime as much, so it says little"
             finding = f"error {each.error:.1e}{verdict}"
             if each.is_random:
-                finding = "random, so only its shape, type and finiteness were compared"
+                finding = "random, so only its shape, type and spread were compared"
             lines.append(f"    {each.output}: {each.problem or finding}")
         return "\n".join(map(printable, lines + self.notes))

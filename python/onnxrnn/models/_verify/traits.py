@@ -1,5 +1,6 @@
 """What a model's graph says about how closely two right runtimes can agree."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -12,24 +13,36 @@ from .._read.tensors import TORCH_DTYPES
 @dataclass(frozen=True)
 class Traits:
     random_outputs: frozenset[str]
-    half_types: frozenset[torch.dtype]  # that it computes in, whatever its outputs' types
+    half_types: dict[str, set[torch.dtype]]  # by value, those that it was computed in on the way
     has_int8_products: bool
 
     @classmethod
     def read(cls, graph: GraphProto) -> "Traits":
         random: set[str] = set()
+        stored = {tensor.name: _halves([tensor.data_type]) for tensor in graph.initializer}
+        halves = {info.name: _halves([info.type.tensor_type.elem_type]) for info in graph.input}
         for node in nodes_in_order(graph):
-            if any(map(_is_random, walk([node]))) or not random.isdisjoint(names_read(node)):
+            read, inner = names_read(node), list(walk([node]))
+            if any(map(_is_random, inner)) or not random.isdisjoint(read):
                 random.update(filter(None, node.output))
-        # Arithmetic in a half type begins with a Cast to it, or with an input that has it.
-        codes = {info.type.tensor_type.elem_type for info in graph.input}
-        codes.update(a.i for node in walk(graph.node) for a in node.attribute if a.name == "to")
-        halves = {TORCH_DTYPES.get(code) for code in codes} & {torch.float16, torch.bfloat16}
-        return cls(
-            frozenset(random),
-            frozenset(filter(None, halves)),
-            any(map(_multiplies_int8, walk(graph.node))),
-        )
+            attributes = [attribute for each in inner for attribute in each.attribute]
+            own = _halves(a.i if a.name == "to" else a.t.data_type for a in attributes)
+            if node.op_type == "Constant":
+                stored[node.output[0]] = own
+                continue
+            # A weight that is only stored in a half type, and cast before use, rounds nothing.
+            sources = [halves] if node.op_type == "Cast" else [halves, stored]
+            own = own.union(*(table.get(name, ()) for table in sources for name in read))
+            halves.update(dict.fromkeys(filter(None, node.output), own))
+        return cls(frozenset(random), halves, any(map(_multiplies_int8, walk(graph.node))))
+
+    @property
+    def all_half_types(self) -> set[torch.dtype]:
+        return set().union(*self.half_types.values())
+
+
+def _halves(codes: Iterable[int]) -> set[torch.dtype]:
+    return {torch.float16, torch.bfloat16}.intersection(map(TORCH_DTYPES.get, codes))
 
 
 def _is_random(node: NodeProto) -> bool:

@@ -1,5 +1,7 @@
 """An exported file computes what the module does, at every size that the model takes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -36,6 +38,7 @@ class Calling(nn.Module):
         self.function, self.gru = function, onnxrnn.nn.GRU(4, 4)
         self.register_buffer("buffer", torch.zeros(1, 1, 4))
         self.tensor, self.lazy, self.count, self.history = torch.zeros(1, 1, 4), None, 0, []
+        self.holder = SimpleNamespace(state=None)
 
     def forward(self, *inputs):
         return self.function(self, *inputs)
@@ -64,6 +67,17 @@ def made_on_first_call(self, x):
     return y
 
 
+def from_first_input(self, x):
+    if self.lazy is None:
+        self.lazy = x
+    return x - self.lazy
+
+
+def in_plain_object(self, x):
+    y, self.holder.state = self.gru(x, self.holder.state)
+    return y
+
+
 def in_list(self, x):
     self.history.append(x)
     return sum(self.history)
@@ -76,7 +90,16 @@ def in_number(self, x):
 
 @each_saver
 @pytest.mark.parametrize(
-    "function", [in_buffer, in_attribute, made_on_first_call, in_list, in_number]
+    "function",
+    [
+        in_buffer,
+        in_attribute,
+        made_on_first_call,
+        from_first_input,
+        in_plain_object,
+        in_list,
+        in_number,
+    ],
 )
 def test_kept_state_is_carried_or_refused(save, function, tmp_path):
     module, example = Calling(function), (torch.zeros(1, 1, 4),)
@@ -84,7 +107,7 @@ def test_kept_state_is_carried_or_refused(save, function, tmp_path):
         saved = save(module, example, tmp_path)
         assert [saved(torch.ones(1, 1, 4)).max() for _ in range(2)] == [1, 2]
         return
-    with pytest.raises(RuntimeError, match=r"keeps state in '\w+'.*as an argument"):
+    with pytest.raises(RuntimeError, match=r"keeps state in .*as an argument"):
         save(module, example, tmp_path)
     assert (module.lazy, module.count, module.history) == (None, 0, [])
     assert not module.tensor.any()
@@ -95,7 +118,8 @@ def test_what_is_only_noted_is_no_state(save, tmp_path):
     def noting(self, x):
         self.count += 1
         self.buffer.copy_(x)
-        return self.buffer * 2
+        self.tensor = x + torch.zeros_like(self.tensor)
+        return self.buffer + self.tensor
 
     module = Calling(noting)
     saved = save(module, (torch.ones(1, 1, 4),), tmp_path)
@@ -133,6 +157,14 @@ def test_named_axes_need_no_bounds(tmp_path):
     assert_agrees(path, saved, [floats(1, 3, 32, 61)], [floats(2, 3, 32, 4)], tolerance=1e-4)
     dims = onnx.load(tmp_path / "out.onnx").graph.input[0].type.tensor_type.shape.dim
     assert [dim.dim_param for dim in dims] == ["n", "", "", "w"]
+
+
+def test_two_named_axes_are_not_merged(tmp_path):
+    module = onnxrnn.convert(parse("(float[A] a, float[B] b) => (y) { y = Add(a, b) }"))
+    with pytest.raises(Exception, match="must always be equal"):
+        through_onnx(
+            module, (torch.ones(3), torch.ones(3)), tmp_path, ({0: Dim("a")}, {0: Dim("b")})
+        )
 
 
 STORED = {"k": floats(4, 4, 3), "w": floats(4, 5), "W": floats(2, 8, 4), "R": floats(2, 8, 2)}

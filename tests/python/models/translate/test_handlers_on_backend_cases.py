@@ -27,7 +27,8 @@ _REFUSED = """
 # These have no kernel_shape, and the test leaves the kernel's size free.
 _REFUSED += """
     convtranspose convtranspose_3d convtranspose_output_shape convtranspose_pad convtranspose_pads
-    convtranspose_dilations convtranspose_autopad_same convtranspose_group_2* causal_conv_with_state_*
+    convtranspose_dilations convtranspose_autopad_same convtranspose_group_2*
+    causal_conv_with_state_*
 """.split()  # noqa: SIM905
 _REFUSED += ["not_?d"]  # their data lack the shape that they declare
 

@@ -48,6 +48,14 @@ NORM = {"x": X, "k": floats(2, 3, 8, seed=1), "g": floats(8), "b": floats(8, see
 HEADS = "num_heads = 2, kv_num_heads = 1"
 GQA = {"x": floats(2, 3, 16), "k": X, "v": NORM["k"], "n": np.int32([2, 2]), "t": np.int32([3])}
 RIGHT = [
+    case("y = Sign(x)", x=np.float32([np.nan, -2, 0, 3])),
+    case(
+        f"y = {MS}SkipLayerNormalization<epsilon = 1e-5>(x, k, g)",
+        fed="x k",
+        x=BIG,
+        k=BIG,
+        g=half([1, 2, 3, 4]),
+    ),
     # Axes and steps that come as data.
     case("y = Squeeze(x, a)", fed="x a", x=floats(2, 1, 1), a=ints(-1, -2)),
     case(
@@ -301,12 +309,15 @@ def test_random_nodes_draw_apart_with_their_type_and_distribution():
     assert not module.state_dict()  # as in 0.1.0
 
 
-def test_the_phase_of_an_empty_bin_is_zero():
-    text = """(float[1, T] x) => (y) {
-        s = STFT(x, step, window) t = Transpose<perm = [0, 2, 1, 3]>(s)
+@pytest.mark.parametrize("between", ["Identity(r)", "Mul(r, half)", "Neg(r)"])
+def test_the_phase_of_an_empty_bin_is_zero(between):
+    text = f"""(float[1, T] x) => (y) {{
+        r = STFT(x, step, window) s = {between} t = Transpose<perm = [0, 2, 1, 3]>(s)
         re = Gather<axis = 3>(t, zero) im = Gather<axis = 3>(t, one) q = Div(im, re) y = Atan(q)
-    }"""
-    model = parse(text, 17, step=4, window=np.ones(8, np.float32), zero=0, one=1)
+    }}"""
+    model = parse(
+        text, 17, step=4, window=np.ones(8, np.float32), zero=0, one=1, half=np.float32(0.5)
+    )
     module = onnxrnn.convert(model)
     assert not module(torch.ones(1, 32)).any()
     assert_agrees(model, module, [floats(1, 32)], tolerance=1e-4)

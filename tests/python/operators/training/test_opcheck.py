@@ -32,7 +32,9 @@ def assert_passes(*call):
 
 def test_every_operator_is_covered_here():
     layers = {make_case(name).op for name in ONE_FOR_EACH_OP}
-    others = {"inference_lstm", "_checked_lengths", "_force_route"}
+    others = {"inference_lstm", "_checked_lengths", "_force_route", "_check_packed"}
+    others |= {"_packed_lstm", "_packed_rnn"}  # test_prepack.py checks these
+    others |= {f"_pack_{prefix}{op}" for prefix in ("", "nn_") for op in ("lstm", "gru", "rnn")}
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("onnxrnn::")}
     covered = {*layers, *(f"_{layer}_backward" for layer in layers), *others}
     assert registered == {f"onnxrnn::{name}" for name in covered}

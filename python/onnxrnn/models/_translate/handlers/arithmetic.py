@@ -139,6 +139,12 @@ def near_zero(b: Builder, op: Operation) -> Any:
     return b.call(getattr(torch, op.type.lower()), op.inputs[0])
 
 
+@handles("Sign", after_users=True)
+def sign(b: Builder, op: Operation) -> Any:
+    x = op.inputs[0]  # torch.sign makes 0 of NaN
+    return b.call(torch.where, b.call(torch.isnan, x), x, b.call(torch.sign, x))
+
+
 @handles("IsInf")
 def is_infinite(b: Builder, op: Operation) -> Any:
     positive, negative = (op.attribute(f"detect_{sign}", 1) for sign in ("positive", "negative"))

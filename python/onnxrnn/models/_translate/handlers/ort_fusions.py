@@ -91,13 +91,20 @@ def gelu(b: Builder, op: Operation) -> Any:
 def skip_layer_norm(b: Builder, op: Operation) -> Any:
     if op.wants(1) or op.wants(2):
         raise NotImplementedError("the outputs mean and inv_std_var are not supported")
-    x, skip, scale = op.inputs[:3]
-    is_simplified = "Simplified" in op.type
-    total, bias = b.call(torch.add, x, skip), op.input(3 if is_simplified else 4)
+    x, is_simplified = op.inputs[0], "Simplified" in op.type
+    is_half = dtype_of(x) == torch.float16  # which the sum could overflow
+    call = b.call if b.folds(op.inputs) else b.emit
+    first, skip, scale, *rest = (
+        call("float", value) if is_half and value is not None else value
+        for value in map(op.input, range(5))
+    )
+    shift, bias = (None, rest[0]) if is_simplified else rest
+    total = b.call(torch.add, first, skip)
     total = total if bias is None else b.call(torch.add, total, bias)
     sizes, epsilon = [b.axis_size(x, -1)], op.attribute("epsilon", 1e-12)
     if is_simplified:
         result = b.call(torch.rms_norm, total, sizes, scale, epsilon)
     else:
-        result = b.call(torch.layer_norm, total, sizes, scale, op.input(3), epsilon)
+        result = b.call(torch.layer_norm, total, sizes, scale, shift, epsilon)
+    result, total = (b.call("to", each, x) if is_half else each for each in (result, total))
     return [b.typed(result, dtype_of(x), shape_of(x)), None, None, total]

@@ -1,0 +1,47 @@
+#pragma once
+
+// A layer's weights and attributes as bytes that any instruction set can run from. Users save
+// these: docs/packed.md gives the format, and a change to it needs a new version.
+
+#include <cstddef>
+#include <span>
+
+#include "cpu/engine.h"
+#include "cpu/panels.h"
+
+namespace onnxrnn::cpu {
+
+// What follows the header, for one direction, with each part's offset in bytes.
+struct PackedSections {
+  static constexpr int kProducts = 1 + kMaxStages;  // with W, then each stage's
+
+  int64_t constant_width = 0;  // the constants come first
+  std::array<PanelLayout, kProducts> layouts;
+  std::array<int64_t, kProducts> offsets{};
+  int64_t bytes = 0;
+};
+
+// Bytes whose header and size have been checked.
+struct PackedLayer {
+  Layer layer;
+  Sizes<int64_t> sizes{};  // without steps or a batch
+  bool peepholes = false;
+  PackedSections sections;
+  const std::byte* body = nullptr;
+
+  const std::byte* section(int direction, int64_t offset) const {
+    return body + direction * sections.bytes + offset;
+  }
+};
+
+// The problem's weights are float32. These throw ArgumentError for what the format cannot hold.
+int64_t packed_size(const Problem& problem, ElementType storage, const KernelSet& kernels);
+void write_packed(const Problem& problem, ElementType storage, const KernelSet& kernels,
+                  std::span<std::byte> target);
+
+// Quick, and enough to keep every kernel inside the bytes. Throws ArgumentError.
+PackedLayer read_packed(std::span<const std::byte> bytes, const KernelSet& kernels);
+// Reads every byte of what read_packed has accepted. Throws ArgumentError.
+void check_packed_sum(std::span<const std::byte> bytes);
+
+}  // namespace onnxrnn::cpu

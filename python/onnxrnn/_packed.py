@@ -1,0 +1,198 @@
+"""Recurrent layers on packed weights. Files written by `torch.save` name these classes."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onnxrnn import _functional
+
+STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_INPUTS = ("X", "sequence_lens", "initial_h", "initial_c")
+
+
+def prepack(
+    op: str,
+    W: Tensor,
+    R: Tensor,
+    B: Tensor | None = None,
+    P: Tensor | None = None,
+    *,
+    weights: torch.dtype = torch.float32,
+    **attributes: Any,
+) -> nn.Module:
+    """Pack a layer's weights once, for inference on the CPU.
+
+    Args:
+        op: "lstm", "gru" or "rnn".
+        W, R, B, P: That function's weights, in float32. They are copied.
+        weights: How W and R are stored: float32, float16 or bfloat16. Inputs, sums, states and
+            results are float32 in any case.
+        attributes: That function's attributes, such as `direction` or `layout`.
+
+    Returns:
+        A module whose `forward(X, sequence_lens=None, initial_h=None, initial_c=None)` gives the
+        function's results. It has no gradients.
+
+    Raises:
+        TypeError, ValueError, RuntimeError: An argument has the wrong type, shape or value.
+    """
+    if op not in ("lstm", "gru", "rnn"):
+        raise ValueError(f"op must be 'lstm', 'gru' or 'rnn', got {op!r}")
+    known = inspect.signature(getattr(_functional, op)).parameters
+    for name in [*attributes, *(() if P is None else "P")]:
+        if name not in known or name in _INPUTS:
+            raise TypeError(f"{name} is not among the weights and attributes of {op}")
+    attributes["activations"] = _functional._join_activations(attributes.get("activations"))
+    return pack_call(
+        op, {"W": W, "R": R, "B": B} | ({} if P is None else {"P": P}), weights, attributes
+    )
+
+
+def pack_call(op: str, tensors: dict[str, Any], weights: torch.dtype, keywords: Any) -> "Packed":
+    """From the weights and the keywords of a call of `torch.ops.onnxrnn.<op>`."""
+    layout = keywords.get("layout", 0)
+    packed = pack(op, {}, tensors, weights, keywords)
+    directions, _, hidden = tensors["R"].shape
+    sizes = hidden, hidden, directions, layout, bool(keywords.get("return_sequences", True))
+    return (PackedLSTM if op == "lstm" else PackedRNN)(packed, *sizes)
+
+
+def pack(
+    op: str, absent: dict[str, None], tensors: dict[str, Any], weights: Any, keywords: Any
+) -> Tensor:
+    """The first of `tensors` multiplies the input."""
+    check_storage_type(weights)
+    for position, (name, tensor) in enumerate(tensors.items()):
+        if tensor is None and position > 1:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        if tensor.dtype != torch.float32 or not tensor.is_cpu:
+            raise TypeError(
+                f"{name} must be float32 and on the CPU to be packed, got {tensor.dtype} on "
+                f"{tensor.device}: call .float().cpu() first, and choose the storage with weights="
+            )
+    given = {name: x.detach() for name, x in tensors.items() if x is not None}
+    first = next(iter(given.values()))
+    no_steps = first.new_empty(0, 0, *first.shape[-1:])
+    with torch.inference_mode(False):  # the buffer may be loaded into later
+        return getattr(torch.ops.onnxrnn, f"_pack_{op}")(
+            weights, no_steps, **absent, **given, **keywords
+        )
+
+
+def check_storage_type(weights: Any) -> None:
+    if weights not in STORAGE_TYPES:
+        raise ValueError(f"weights must be one of {list(STORAGE_TYPES)}, got {weights!r}")
+
+
+def storage_type_of(tensor: Any) -> torch.dtype | None:
+    """How packed weights are stored; None for any other tensor."""
+    if not isinstance(tensor, Tensor) or tensor.dtype != torch.uint8:
+        return None
+    try:
+        return getattr(torch, torch.ops.onnxrnn._check_packed(tensor))
+    except RuntimeError:
+        return None
+
+
+class Packed(nn.Module):
+    """Holds the packed bytes, and those of their sizes that decide the results' shapes."""
+
+    packed: Tensor
+
+    def __init__(
+        self,
+        packed: Tensor,
+        hidden_size: int,
+        output_size: int,
+        directions: int,
+        layout: int,
+        return_sequences: bool,
+    ) -> None:
+        super().__init__()
+        self.register_buffer("packed", packed)
+        self.form = (hidden_size, output_size, directions, layout, return_sequences)
+        self.training = False
+
+    def extra_repr(self) -> str:
+        return f"hidden_size={self.form[0]}, weights={storage_type_of(self.packed)}"
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        if requires_grad:
+            raise RuntimeError(
+                "packed weights have no gradients: train the original, and pack it again"
+            )
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        wanted = fn(torch.empty(0, dtype=torch.float32, device="cpu"))
+        if wanted.dtype != torch.float32 or not wanted.is_cpu:
+            raise RuntimeError(
+                f"a packed layer runs in float32 on the CPU, and cannot become {wanted.dtype} on "
+                f"{wanted.device}. Move the original instead, or choose its storage with weights="
+            )
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
+        if (given := state.get(f"{prefix}packed")) is not None:
+            stored = torch.ops.onnxrnn._check_packed(given)
+            if given.shape != self.packed.shape:
+                raise RuntimeError(
+                    f"{prefix}packed must be of a layer with these sizes and with weights="
+                    f"{storage_type_of(self.packed)}, got {given.numel()} bytes of {stored}, not "
+                    f"{self.packed.numel()}"
+                )
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+# Eager calls skip looking up the operator and the buffer, which costs as much as a small step.
+_run_lstm: Any = None
+_run_rnn: Any = None
+
+
+def find_operators() -> None:
+    global _run_lstm, _run_rnn
+    _run_lstm, _run_rnn = (
+        torch.ops.onnxrnn._packed_lstm.default,
+        torch.ops.onnxrnn._packed_rnn.default,
+    )
+
+
+class PackedLSTM(Packed):
+    def forward(
+        self,
+        X: Tensor,
+        sequence_lens: Tensor | None = None,
+        initial_h: Tensor | None = None,
+        initial_c: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if not torch.jit.is_scripting():
+            return _run_lstm(
+                X, sequence_lens, initial_h, initial_c, self._buffers["packed"], *self.form
+            )
+        return torch.ops.onnxrnn._packed_lstm(
+            X, sequence_lens, initial_h, initial_c, self.packed, *self.form
+        )
+
+
+class PackedRNN(Packed):
+    """A GRU too."""
+
+    def forward(
+        self,
+        X: Tensor,
+        sequence_lens: Tensor | None = None,
+        initial_h: Tensor | None = None,
+        initial_c: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        if not torch.jit.is_scripting():
+            return _run_rnn(
+                X, sequence_lens, initial_h, initial_c, self._buffers["packed"], *self.form
+            )
+        return torch.ops.onnxrnn._packed_rnn(
+            X, sequence_lens, initial_h, initial_c, self.packed, *self.form
+        )

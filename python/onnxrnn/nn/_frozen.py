@@ -1,0 +1,191 @@
+"""Stacks of layers on packed weights. Files written by `torch.save` name these classes."""
+
+import copy
+from typing import Any, overload
+
+import torch
+from torch import Tensor, nn
+from torch._jit_internal import _overload_method
+from torch.nn.utils import prune
+from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from onnxrnn._packed import PackedLSTM, PackedRNN, pack
+from onnxrnn.nn._calls import Calls, Results, check_types
+
+_WEIGHT_HOOKS = (prune.BasePruningMethod, SpectralNorm, WeightNorm)
+_TORCH_LAYOUT = 2  # of the packed operators; one more for batch_first
+
+
+def frozen_stack(layer: Any, weights: torch.dtype, memo: dict[int, Any]) -> "FrozenStack":
+    """A packed copy of a layer of torch.nn or onnxrnn.nn. `memo` is that of a deep copy."""
+    # Pruning and weight norm compute the weights in a hook, and the layer must stay as it is.
+    current = object.__new__(type(layer))
+    vars(current).update(vars(layer), training=False)
+    for hook in layer._forward_pre_hooks.values():
+        if isinstance(hook, _WEIGHT_HOOKS):
+            hook(current, ())
+
+    is_lstm, directions = layer.mode == "LSTM", 1 + layer.bidirectional
+    op = "nn_rnn" if layer.mode.startswith("RNN") else f"nn_{layer.mode.lower()}"
+    absent = dict.fromkeys(["lengths", "h_0", *["c_0"] * is_lstm])
+    keywords = {"nonlinearity": layer.mode[4:].lower()} if op == "nn_rnn" else {}
+    form = layer.hidden_size, layer.proj_size or layer.hidden_size, directions, _TORCH_LAYOUT, True
+    result = (FrozenLSTM if is_lstm else FrozenRNN)()
+    for index in range(layer.num_layers):
+        own = layer._all_weights[index * directions : (index + 1) * directions]
+        tensors = {n.replace(f"_l{index}", ""): getattr(current, n) for names in own for n in names}
+        packed = pack(op, absent, tensors, weights, keywords)
+        result.layers.append((PackedLSTM if is_lstm else PackedRNN)(packed, *form))
+
+    # The layer's settings, and the user's attributes and hooks.
+    skipped = {"_parameters", "_buffers", "_modules", "_all_weights", "__overloads__"}
+    skipped.update(layer._flat_weights_names, (name for name in vars(layer) if "_flat_" in name))
+    kept = {name: value for name, value in vars(layer).items() if name not in skipped}
+    kept["_forward_pre_hooks"] = type(layer._forward_pre_hooks)(
+        (key, hook)
+        for key, hook in layer._forward_pre_hooks.items()
+        if not isinstance(hook, _WEIGHT_HOOKS)
+    )
+    kept["_load_state_dict_pre_hooks"] = result._load_state_dict_pre_hooks
+    kept["_state_dict_hooks"] = result._state_dict_hooks
+    memo[id(layer)] = result
+    vars(result).update(copy.deepcopy(kept, memo))
+    return result
+
+
+class FrozenStack(Calls):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList()
+
+    def flatten_parameters(self) -> None:
+        """Models call this for cuDNN's sake."""
+
+    def _run_layers(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        h: Tensor | None,
+        c: Tensor | None,
+        batch_first: bool,
+        rows: Tensor | None,
+    ) -> Results:
+        is_single = self.num_layers == 1
+        each_h = None if h is None else [h] if is_single else h.chunk(self.num_layers)
+        each_c = None if c is None else [c] if is_single else c.chunk(self.num_layers)
+        all_h: list[Tensor] = []
+        all_c: list[Tensor] = []
+        for index, layer in enumerate(self.layers):
+            hidden, output, directions, layout, _ = layer.form
+            x, h_n, c_n = self._run_layer(
+                x,
+                lengths,
+                None if each_h is None else each_h[index],
+                None if each_c is None else each_c[index],
+                layer.packed,
+                (hidden, output, directions, layout + int(batch_first), True),
+            )
+            all_h.append(h_n)
+            if c_n is not None:
+                all_c.append(c_n)
+        return x, _joined(all_h), _joined(all_c) if len(all_c) > 0 else None
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
+        if any(key.startswith((f"{prefix}weight_", f"{prefix}bias_")) for key in state):
+            raise RuntimeError(
+                f"the state dict holds the weights of {prefix[:-1] or 'a layer'} as they are "
+                "before packing. Load it into the original module, and freeze that again."
+            )
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+def _joined(states: list[Tensor]) -> Tensor:
+    return states[0] if len(states) == 1 else torch.cat(states)
+
+
+Form = tuple[int, int, int, int, bool]
+
+
+class FrozenLSTM(FrozenStack):
+    @overload  # type: ignore[misc]
+    @_overload_method
+    def forward(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        pass
+
+    @overload
+    @_overload_method
+    def forward(
+        self,
+        input: PackedSequence,
+        hx: tuple[Tensor, Tensor] | None = None,
+        lengths: Tensor | None = None,
+    ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:
+        pass
+
+    def forward(  # type: ignore[misc]
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        if not torch.jit.is_scripting():
+            check_types(self, input, hx, lengths)
+        h, c = None if hx is None else hx[0], None if hx is None else hx[1]
+        if isinstance(input, PackedSequence):
+            output, h_n, c_n = self._run_packed(input, h, c, lengths)
+        else:
+            output, h_n, c_n = self._run_tensor(input, h, c, lengths)
+        assert c_n is not None
+        return output, (h_n, c_n)
+
+    def _run_layer(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        h: Tensor | None,
+        c: Tensor | None,
+        packed: Tensor,
+        form: Form,
+    ) -> Results:
+        return torch.ops.onnxrnn._packed_lstm(x, lengths, h, c, packed, *form)
+
+
+class FrozenRNN(FrozenStack):
+    """A GRU too."""
+
+    @overload  # type: ignore[misc]
+    @_overload_method
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        pass
+
+    @overload
+    @_overload_method
+    def forward(
+        self, input: PackedSequence, hx: Tensor | None = None, lengths: Tensor | None = None
+    ) -> tuple[PackedSequence, Tensor]:
+        pass
+
+    def forward(  # type: ignore[misc]
+        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if not torch.jit.is_scripting():
+            check_types(self, input, hx, lengths)
+        if isinstance(input, PackedSequence):
+            return self._run_packed(input, hx, None, lengths)[:2]
+        else:
+            return self._run_tensor(input, hx, None, lengths)[:2]
+
+    def _run_layer(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        h: Tensor | None,
+        c: Tensor | None,
+        packed: Tensor,
+        form: Form,
+    ) -> Results:
+        y, h_n = torch.ops.onnxrnn._packed_rnn(x, lengths, h, c, packed, *form)
+        return y, h_n, None
