@@ -37,8 +37,7 @@ class ForwardJob : public Job<T> {
         input_(Base::weights_of(0, schedule.real_steps, 1, scratch)),
         packs_as_it_goes_(input_.fills_panels() && Base::batches() == 1 &&
                           batch_rows_ * dealt.rows[0].length <= chunk_rows_),
-        projects_in_blocks_(problem.packed != nullptr && sizes_.steps == 1 &&
-                            !input_.fills_panels()),
+        projects_in_blocks_(problem.packed != nullptr && sizes_.steps == 1),
         last_first_(problem.last_first) {
     const int64_t steps = schedule.rows[0].length;
     const int64_t rows = schedule.real_steps / std::max<int64_t>(steps, 1);

@@ -159,11 +159,10 @@ template <class T>
 Weights<T> Job<T>::weights_of(int product, int64_t rows, int64_t passes, Scratch& scratch) const {
   Weights<T> weights = weights_of(product);
   const Operand matrix = product == 0 ? kW : spec_.stages[product - 1].matrix;
-  const bool pays = packed_ != nullptr ? worth_widening(weights.panels().type, rows, passes)
-                                       : matrix != kNoOperand &&
-                                             worth_packing(views_[matrix], weights.panels().depth,
-                                                           rows, passes, lanes_);
-  if (pays) weights.reserve_panels(scratch);
+  if (packed_ == nullptr && matrix != kNoOperand &&
+      worth_packing(views_[matrix], weights.panels().depth, rows, passes, lanes_)) {
+    weights.reserve_panels(scratch);
+  }
   return weights;
 }
 

@@ -116,11 +116,6 @@ bool worth_packing(const View& weights, int64_t depth, int64_t rows, int64_t pas
   return static_cast<double>(passes) > kPassesToRepayPacking || uses > 4 + 2 * vectors;
 }
 
-bool worth_widening(ElementType storage, int64_t rows, int64_t passes) {
-  const double uses = static_cast<double>(rows) * static_cast<double>(passes);
-  return storage != ElementType::Float32 && rows > 12 && uses > 200;
-}
-
 const TinyKernel* tiny_kernel(const Problem& problem, const Machine& machine) {
   constexpr int64_t kMostSequences = 4;
   const Layer& layer = problem.layer;

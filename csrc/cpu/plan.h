@@ -31,9 +31,6 @@ bool is_long(const Problem& problem, int64_t real_steps);
 // order of summation, so it never depends on the threads.
 bool worth_packing(const View& weights, int64_t depth, int64_t rows, int64_t passes, int64_t lanes);
 
-// The same for stored half weights, which a tile otherwise widens each time that it reads them.
-bool worth_widening(ElementType storage, int64_t rows, int64_t passes);
-
 // The kernel that runs the whole time loop, or null. This too never depends on the threads.
 const TinyKernel* tiny_kernel(const Problem& problem, const Machine& machine);
 

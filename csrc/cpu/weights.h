@@ -22,8 +22,7 @@ class Weights {
                 kernels.multiply} {}
   Weights(const Kernels<T>& kernels, const PanelLayout& layout, const std::byte* stored)
       : kernels_(&kernels),
-        panels_{layout, stored, kernels.multiply_stored[static_cast<int>(layout.type)]},
-        stored_(panels_) {}
+        panels_{layout, stored, kernels.multiply_stored[static_cast<int>(layout.type)]} {}
 
   int gates() const { return panels_.gates; }
   bool packed() const { return panels_.data != nullptr; }
@@ -33,14 +32,11 @@ class Weights {
     return packed() ? panels_.left_over(panels_.units) : panels_.width;
   }
 
-  // From now on, products use the panels that pack() fills. Stored ones are only widened.
+  // From now on, products use the panels that pack() fills. Not for stored weights.
   void reserve_panels(Scratch& scratch) {
-    panels_.type = kElementTypeOf<T>;
     own_ = scratch.take<T>({panels_.panels_for(panels_.units), panels_.stride});
     panels_.data = reinterpret_cast<const std::byte*>(own_);
-    if (stored_.data != nullptr) {
-      panels_.kernel = kernels_->multiply_stored[static_cast<int>(panels_.type)];
-    } else if (const int64_t few = panels_.left_over(panels_.units); few > 0) {
+    if (const int64_t few = panels_.left_over(panels_.units); few > 0) {
       last_rows_ = scratch.take<T>({gates(), few, stride_for<T>(panels_.depth)});
     }
   }
@@ -50,14 +46,12 @@ class Weights {
     Weights result = *this;
     result.own_ = own_at(place);
     result.panels_.data = panels_.at(place);
-    if (stored_.data != nullptr) result.stored_.data = stored_.at(first);
     for (View& gate : result.gates_.items) gate = advanced(gate, first, 0);
     return result;
   }
 
   void pack(Range units) const {
     if (!fills_panels() || units.size() == 0) return;
-    if (stored_.data != nullptr) return widen(units);
     const int64_t lanes = kernels_->lanes;
     const int64_t depth = panels_.depth;
     const int64_t few = panels_.left_over(units.size());
@@ -99,18 +93,20 @@ class Weights {
   template <class Visit>
   void for_each_vector(Scratch& scratch, const Visit& visit) const {
     const int64_t lanes = kernels_->lanes;
-    const int64_t row = stored_.panels_for(stored_.units) * stored_.width;
-    T* const unfolded = scratch.take<T>({stored_.depth, row});
-    for (int64_t column = 0; column < row; column += stored_.width) {
-      const View panel = stored_view(0, stored_.groups_in(column) * stored_.stride);
-      kernels_->pack({panel, stored_.depth, stored_.width, unfolded + column, lanes, row});
+    const int64_t row = packed() ? panels_.panels_for(panels_.units) * panels_.width : 0;
+    T* const unfolded = scratch.take<T>({panels_.depth, row});
+    for (int64_t column = 0; column < row; column += panels_.width) {
+      // No kernel writes through a source's view.
+      const View first{const_cast<std::byte*>(panels_.data), panels_.type, 0, panels_.width, 1};
+      const View panel = advanced(first, 0, panels_.groups_in(column) * panels_.stride);
+      kernels_->pack({panel, panels_.depth, panels_.width, unfolded + column, lanes, row});
     }
     for (int64_t unit = (panels_.units - 1) & -lanes; unit >= 0; unit -= lanes) {
       for (int gate = 0; gate < gates(); ++gate) {
         visit(gate, unit,
-              stored_.data == nullptr
-                  ? transposed(advanced(gates_[gate], unit, 0))
-                  : View{unfolded + stored_.column_of(gate, unit), kElementTypeOf<T>, 0, row, 1});
+              packed()
+                  ? View{unfolded + panels_.column_of(gate, unit), kElementTypeOf<T>, 0, row, 1}
+                  : transposed(advanced(gates_[gate], unit, 0)));
       }
     }
   }
@@ -118,23 +114,9 @@ class Weights {
  private:
   T* own_at(int64_t unit) const { return own_ + panels_.panels_for(unit) * panels_.stride; }
 
-  View stored_view(int64_t unit, int64_t element) const {
-    // No kernel writes through a source's view.
-    return advanced({const_cast<std::byte*>(stored_.at(unit)), stored_.type, 0, stored_.width, 1},
-                    0, element);
-  }
-
-  void widen(Range units) const {
-    static constexpr Row kOnlyRow{0, 1};
-    kernels_->load({stored_view(units.begin, 0), &kOnlyRow, 1, 0, false,
-                    panels_.panels_for(units.size()) * panels_.stride, own_at(units.begin), 0,
-                    kernels_->lanes});
-  }
-
   const Kernels<T>* kernels_ = nullptr;
   List<View, 4> gates_;
   Panels<T> panels_;
-  Panels<T> stored_;
   T* own_ = nullptr;
   T* last_rows_ = nullptr;  // [gates, units left over, depth]
 };

@@ -1,4 +1,4 @@
-// onnxrnn._C: build information, the core's rules for Python, and Ctrl-C for the operators.
+// onnxrnn._C: build information, the core's rules for Python, Ctrl-C and cheap calls.
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/shape.h"
 #include "ops/machine.h"
+#include "python/shortcut.h"
 
 namespace py = pybind11;
 
@@ -104,6 +105,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("resolve_activations", onnxrnn::resolve_activations, py::arg("op_type"),
              py::arg("direction"), py::arg("names"), py::arg("alphas"), py::arg("betas"),
              "Each activation that a call uses: its ONNX name, and any alpha and beta.");
+  module.def("shortcut_to", onnxrnn::shortcut_to, py::arg("overload"));
   module.def("instruction_set", onnxrnn::ops::instruction_set_in_use);
   module.attr("compiler") = ONNXRNN_COMPILER;
 }

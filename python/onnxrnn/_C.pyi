@@ -1,4 +1,5 @@
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 _Size = TypeVar("_Size")
 
@@ -13,3 +14,4 @@ def instruction_set() -> str: ...
 def output_shapes(
     x_shape: tuple[_Size, ...], hidden_size: _Size, direction: str, layout: int
 ) -> tuple[tuple[_Size | int, ...], tuple[_Size | int, ...]]: ...
+def shortcut_to(overload: Any) -> Callable[..., Any]: ...

@@ -6,7 +6,7 @@ import typing as _typing
 from onnxrnn import _signals  # noqa: F401
 
 # isort: split
-from onnxrnn import _library, _packed, nd4j, nn
+from onnxrnn import _library, nd4j, nn
 from onnxrnn._export import hooks as _export_hooks
 from onnxrnn._export import onnx_translation_table
 from onnxrnn._functional import gru, lstm, rnn
@@ -37,8 +37,6 @@ __all__ = [
 ]
 __version__: str = _library._built_with.VERSION
 
-_library.load()
-_packed.find_operators()
 _export_hooks.install()
 
 # Most of these need onnx, so they load on first use.

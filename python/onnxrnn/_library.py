@@ -60,19 +60,15 @@ def library_path() -> str:
     return str(Path(__file__).resolve().parent / "lib" / _built_with.LIBRARY)
 
 
+torch.ops.load_library(library_path())
+_C = importlib.import_module("onnxrnn._C")  # it also lets Ctrl-C end a long call
+
+
 def build_info() -> dict[str, str]:
     """The versions that this build was made with, and the instruction set in use."""
-    from onnxrnn import _C
-
     return {
         "version": _built_with.VERSION,
         "torch": _built_with.TORCH,
         "compiler": _C.compiler,
         "instruction_set": _C.instruction_set(),
     }
-
-
-def load() -> None:
-    """Registers the operators."""
-    torch.ops.load_library(library_path())
-    importlib.import_module("onnxrnn._C")  # it lets Ctrl-C end a long call

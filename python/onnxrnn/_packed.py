@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from onnxrnn import _functional
+from onnxrnn import _functional, _shortcuts
 
 STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _INPUTS = ("X", "sequence_lens", "initial_h", "initial_c")
@@ -149,19 +150,6 @@ class Packed(nn.Module):
         super()._load_from_state_dict(state, prefix, *others)
 
 
-# Eager calls skip looking up the operator and the buffer, which costs as much as a small step.
-_run_lstm: Any = None
-_run_rnn: Any = None
-
-
-def find_operators() -> None:
-    global _run_lstm, _run_rnn
-    _run_lstm, _run_rnn = (
-        torch.ops.onnxrnn._packed_lstm.default,
-        torch.ops.onnxrnn._packed_rnn.default,
-    )
-
-
 class PackedLSTM(Packed):
     def forward(
         self,
@@ -170,8 +158,8 @@ class PackedLSTM(Packed):
         initial_h: Tensor | None = None,
         initial_c: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        if not torch.jit.is_scripting():
-            return _run_lstm(
+        if not torch.jit.is_scripting() and not is_dynamo_compiling():
+            return _shortcuts.packed_lstm(
                 X, sequence_lens, initial_h, initial_c, self._buffers["packed"], *self.form
             )
         return torch.ops.onnxrnn._packed_lstm(
@@ -189,8 +177,8 @@ class PackedRNN(Packed):
         initial_h: Tensor | None = None,
         initial_c: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if not torch.jit.is_scripting():
-            return _run_rnn(
+        if not torch.jit.is_scripting() and not is_dynamo_compiling():
+            return _shortcuts.packed_rnn(
                 X, sequence_lens, initial_h, initial_c, self._buffers["packed"], *self.form
             )
         return torch.ops.onnxrnn._packed_rnn(

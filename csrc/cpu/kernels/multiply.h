@@ -30,40 +30,54 @@ void multiply_tile(const Product<T>& tile, size_t first_part, const typename Ele
   std::array<std::array<Vec<T>, Vectors>, Rows> sums{};
   std::array<const T*, Rows> a;
   std::array<const Stored*, Vectors> b;
-  unroll<Rows>(ONNXRNN_EACH(r) { a[r] = tile.a + r * tile.a_row; });
-  unroll<Vectors>(ONNXRNN_EACH(v) {
+  ONNXRNN_FOR (r, Rows) {
+    a[r] = tile.a + r * tile.a_row;
+  }
+  ONNXRNN_FOR (v, Vectors) {
     const size_t part = first_part % kParts + v;
     b[v] =
         static_cast<const Stored*>(tile.b) + part / kParts * tile.b_panel + part % kParts * kWidth;
-  });
+  }
   if constexpr (Rows > 1) {
-    unroll<Rows>(ONNXRNN_EACH(r) {
+    ONNXRNN_FOR (r, Rows) {
       __builtin_prefetch(tile.c + r * tile.c_row, 1);
       __builtin_prefetch(tile.c + r * tile.c_row + Vectors * kWidth - 1, 1);
-    });
+    }
   }
 
   const auto add_term = [&](int k) __attribute__((always_inline)) {
     // Hold the shorter side in registers and stream the other past it.
     if constexpr (Vectors <= Rows) {
       std::array<Vec<T>, Vectors> weights;
-      unroll<Vectors>(ONNXRNN_EACH(v) { weights[v] = Element::read(b[v] + k * Width); });
-      unroll<Rows>(ONNXRNN_EACH(r) {
+      ONNXRNN_FOR (v, Vectors) {
+        weights[v] = Element::read(b[v] + k * Width);
+      }
+      ONNXRNN_FOR (r, Rows) {
         const Vec<T> value = splat(a[r][k]);
-        unroll<Vectors>(ONNXRNN_EACH(v) { accumulate(sums[r][v], value, weights[v]); });
-      });
+        ONNXRNN_FOR (v, Vectors) {
+          accumulate(sums[r][v], value, weights[v]);
+        }
+      }
     } else {
       std::array<Vec<T>, Rows> values;
-      unroll<Rows>(ONNXRNN_EACH(r) { values[r] = splat(a[r][k]); });
-      unroll<Vectors>(ONNXRNN_EACH(v) {
+      ONNXRNN_FOR (r, Rows) {
+        values[r] = splat(a[r][k]);
+      }
+      ONNXRNN_FOR (v, Vectors) {
         const Vec<T> weight = Element::read(b[v] + k * Width);
-        unroll<Rows>(ONNXRNN_EACH(r) { accumulate(sums[r][v], values[r], weight); });
-      });
+        ONNXRNN_FOR (r, Rows) {
+          accumulate(sums[r][v], values[r], weight);
+        }
+      }
     }
   };
   const auto move_on = [&](int terms) __attribute__((always_inline)) {
-    unroll<Rows>(ONNXRNN_EACH(r) { advance(a[r], terms); });
-    unroll<Vectors>(ONNXRNN_EACH(v) { advance(b[v], terms * Width); });
+    ONNXRNN_FOR (r, Rows) {
+      advance(a[r], terms);
+    }
+    ONNXRNN_FOR (v, Vectors) {
+      advance(b[v], terms * Width);
+    }
   };
 
   for (int64_t left = tile.depth / kUnroll; left > 0; --left) {
@@ -71,7 +85,9 @@ void multiply_tile(const Product<T>& tile, size_t first_part, const typename Ele
       prefetch<sizeof(Stored) * kUnroll * Width, kLevel2>(ahead);
       advance(ahead, ahead_step);
     }
-    unroll<kUnroll>(add_term);
+    ONNXRNN_FOR (k, kUnroll) {
+      add_term(k);
+    }
     move_on(kUnroll);
   }
   for (int64_t left = tile.depth % kUnroll; left > 0; --left) {
@@ -83,14 +99,14 @@ void multiply_tile(const Product<T>& tile, size_t first_part, const typename Ele
   const int64_t c_row = tile.c_row;
   const bool adding = tile.accumulate;
   const int64_t last = tile.columns - (Vectors - 1) * kWidth;
-  unroll<Rows>(ONNXRNN_EACH(r) {
-    unroll<Vectors>(ONNXRNN_EACH(v) {
+  ONNXRNN_FOR (r, Rows) {
+    ONNXRNN_FOR (v, Vectors) {
       T* const target = c + r * c_row + v * kWidth;
       const int64_t count = v == Vectors - 1 ? last : kWidth;
       if (adding) sums[r][v] += read_some<Native<T>>(target, 1, count);
       write_some<Native<T>>(target, sums[r][v], count);
-    });
-  });
+    }
+  }
 }
 
 template <class Element, int Width>

@@ -30,7 +30,9 @@ struct Many {
     return of(ONNXRNN_EACH(i) { return parts[i] * other.parts[i]; });
   }
   ONNXRNN_INLINE void operator+=(float term) {
-    unroll<Count>(ONNXRNN_EACH(i) { parts[i] += term; });
+    ONNXRNN_FOR (i, Count) {
+      parts[i] += term;
+    }
   }
 };
 
@@ -64,21 +66,21 @@ class TinySite {
   } options{};
 
   ONNXRNN_INLINE explicit TinySite(const TinyRun& run) : run_(run) {
-    unroll<kVectors>(ONNXRNN_EACH(v) {
+    ONNXRNN_FOR (v, kVectors) {
       const int64_t first = v * kWidth & -run.group;
       input_offsets_[v] = first * Cell::kSpec.input.gates.count + v * kWidth - first;
       input_gates_[v] = first + run.group > run.units ? run.last_input_gate : run.group;
-    });
+    }
   }
 
   ONNXRNN_INLINE void run_steps() {
     const Mask<float> last_units = first_lanes<float>(run_.units - (kVectors - 1) * kWidth);
     // Every unit's value is broadcast from memory, so the lanes past the last must hold zeros.
     const auto publish = [&](float* target, V value) __attribute__((always_inline)) {
-      unroll<Rows>(ONNXRNN_EACH(r) {
+      ONNXRNN_FOR (r, Rows) {
         Vec<float>& last = value.parts[(r + 1) * kVectors - 1];
         last = keep(last_units, last);
-      });
+      }
       store_all(target, value);
     };
     planes_[kHidden] = load_all(run_.hidden);
@@ -124,11 +126,11 @@ class TinySite {
     if (run_.records == nullptr) [[likely]] {
       return;
     }
-    unroll<Rows * kVectors>(ONNXRNN_EACH(i) {
+    ONNXRNN_FOR (i, Rows * kVectors) {
       store(run_.records + i / kVectors * run_.record_row + index * run_.width +
                 i % kVectors * kWidth,
             value.parts[i]);
-    });
+    }
   }
   template <Role As>
   ONNXRNN_INLINE V apply(V x) const {
@@ -142,7 +144,9 @@ class TinySite {
     return V::of(ONNXRNN_EACH(i) { return load(source + i * kWidth); });
   }
   ONNXRNN_INLINE static void store_all(float* target, V value) {
-    unroll<Rows * kVectors>(ONNXRNN_EACH(i) { store(target + i * kWidth, value.parts[i]); });
+    ONNXRNN_FOR (i, Rows * kVectors) {
+      store(target + i * kWidth, value.parts[i]);
+    }
   }
 
   template <int Stage>
@@ -161,29 +165,30 @@ class TinySite {
       std::array<std::array<std::array<Vec<float>, kChains>, kCount>, Rows> sums{};
       const float* weights = run_.weights[Stage] + kFirst * kWidth;
       for (int64_t k = 0; k < run_.units; k += kTinyDepthGrain) {
-        unroll<kTinyDepthGrain>(ONNXRNN_EACH(term) {
+        ONNXRNN_FOR (term, kTinyDepthGrain) {
           std::array<Vec<float>, Rows> values;
-          unroll<Rows>(
-              ONNXRNN_EACH(r) { values[r] = splat(operand[r * kVectors * kWidth + k + term]); });
-          unroll<kCount>(ONNXRNN_EACH(c) {
+          ONNXRNN_FOR (r, Rows) {
+            values[r] = splat(operand[r * kVectors * kWidth + k + term]);
+          }
+          ONNXRNN_FOR (c, kCount) {
             const Vec<float> weight = load(weights + (term * (kColumns + 1) + c) * kWidth);
-            unroll<Rows>(ONNXRNN_EACH(r) {
+            ONNXRNN_FOR (r, Rows) {
               if constexpr (Rows == 1) {  // which leaves the load to the same instruction
                 sums[r][c][term % kChains] = fma(values[r], weight, sums[r][c][term % kChains]);
               } else {
                 accumulate(sums[r][c][term % kChains], values[r], weight);
               }
-            });
-          });
-        });
+            }
+          }
+        }
         advance(weights, kTinyDepthGrain * (kColumns + 1) * kWidth);
       }
-      unroll<Rows * kCount>(ONNXRNN_EACH(i) {
+      ONNXRNN_FOR (i, Rows * kCount) {
         auto& chains = sums[i / kCount][i % kCount];
         if constexpr (kChains == 4) chains = {chains[0] + chains[2], chains[1] + chains[3]};
         if constexpr (kChains > 1) chains[0] += chains[1];
         totals[i / kCount][kFirst + i % kCount] = chains[0];
-      });
+      }
     });
     unroll<kGates>(ONNXRNN_EACH(gate) {
       products_[gate] = V::of(ONNXRNN_EACH(i) {

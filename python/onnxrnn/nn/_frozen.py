@@ -6,11 +6,13 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 from torch._jit_internal import _overload_method
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import prune
 from torch.nn.utils.rnn import PackedSequence
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from onnxrnn import _shortcuts
 from onnxrnn._packed import PackedLSTM, PackedRNN, pack
 from onnxrnn.nn._calls import Calls, Results, check_types
 
@@ -73,6 +75,10 @@ class FrozenStack(Calls):
         rows: Tensor | None,
     ) -> Results:
         is_single = self.num_layers == 1
+        if not torch.jit.is_scripting() and is_single:  # spares a frame the modules' look-ups
+            only = self._modules["layers"]._modules["0"]
+            form = (*only.form[:3], _TORCH_LAYOUT + bool(batch_first), True)
+            return self._run_layer(x, lengths, h, c, only._buffers["packed"], form)
         each_h = None if h is None else [h] if is_single else h.chunk(self.num_layers)
         each_c = None if c is None else [c] if is_single else c.chunk(self.num_layers)
         all_h: list[Tensor] = []
@@ -148,6 +154,8 @@ class FrozenLSTM(FrozenStack):
         packed: Tensor,
         form: Form,
     ) -> Results:
+        if not torch.jit.is_scripting() and not is_dynamo_compiling():
+            return _shortcuts.packed_lstm(x, lengths, h, c, packed, *form)
         return torch.ops.onnxrnn._packed_lstm(x, lengths, h, c, packed, *form)
 
 
@@ -187,5 +195,7 @@ class FrozenRNN(FrozenStack):
         packed: Tensor,
         form: Form,
     ) -> Results:
+        if not torch.jit.is_scripting() and not is_dynamo_compiling():
+            return *_shortcuts.packed_rnn(x, lengths, h, c, packed, *form), None
         y, h_n = torch.ops.onnxrnn._packed_rnn(x, lengths, h, c, packed, *form)
         return y, h_n, None

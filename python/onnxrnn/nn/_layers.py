@@ -8,8 +8,10 @@ from typing import overload
 import torch
 from torch import Tensor
 from torch._jit_internal import _overload_method
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
+from onnxrnn import _shortcuts
 from onnxrnn.nn._calls import Results, check_types
 from onnxrnn.nn._stack import ReverseWeights, Stack, Weights, belongs_to_cudnn
 
@@ -87,6 +89,8 @@ class LSTM(Stack):
         reverse: ReverseWeights,
         batch_first: bool,
     ) -> Results:
+        if not torch.jit.is_scripting() and not is_dynamo_compiling():
+            return _shortcuts.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first)
         return torch.ops.onnxrnn.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first)
 
 
@@ -145,7 +149,10 @@ class GRU(Stack):
         reverse: ReverseWeights,
         batch_first: bool,
     ) -> Results:
-        y, h_n = torch.ops.onnxrnn.nn_gru(x, lengths, h, *forward[:4], *reverse[:4], batch_first)
+        arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first)
+        if not torch.jit.is_scripting() and not is_dynamo_compiling():
+            return *_shortcuts.nn_gru(*arguments), None
+        y, h_n = torch.ops.onnxrnn.nn_gru(*arguments)
         return y, h_n, None
 
 
@@ -211,7 +218,8 @@ class RNN(Stack):
     ) -> Results:
         # As in torch.nn, `mode` decides, whatever `nonlinearity` is later set to.
         nonlinearity = "relu" if self.mode == "RNN_RELU" else "tanh"
-        y, h_n = torch.ops.onnxrnn.nn_rnn(
-            x, lengths, h, *forward[:4], *reverse[:4], batch_first, nonlinearity
-        )
+        arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first, nonlinearity)
+        if not torch.jit.is_scripting() and not is_dynamo_compiling():
+            return *_shortcuts.nn_rnn(*arguments), None
+        y, h_n = torch.ops.onnxrnn.nn_rnn(*arguments)
         return y, h_n, None

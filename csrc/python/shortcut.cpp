@@ -1,0 +1,65 @@
+#include "python/shortcut.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <string>
+
+namespace py = pybind11;
+
+namespace onnxrnn {
+namespace {
+
+// Whether `value` is exactly of `type`, and so was pushed.
+bool push_plain(torch::jit::Stack& stack, PyObject* value, const c10::Type& type) {
+  if (const auto* const optional = type.castRaw<c10::OptionalType>()) {
+    if (value != Py_None) return push_plain(stack, value, *optional->getElementType());
+    stack.emplace_back();
+  } else if (type.kind() == c10::TypeKind::TensorType && THPVariable_CheckExact(value)) {
+    stack.emplace_back(THPVariable_Unpack(value));
+  } else if (type.kind() == c10::TypeKind::BoolType && PyBool_Check(value)) {
+    stack.emplace_back(value == Py_True);
+  } else if (type.kind() == c10::TypeKind::IntType && PyLong_CheckExact(value)) {
+    stack.emplace_back(py::handle(value).cast<int64_t>());
+  } else if (type.kind() == c10::TypeKind::StringType && PyUnicode_CheckExact(value)) {
+    stack.emplace_back(py::handle(value).cast<std::string>());
+  } else {
+    return false;
+  }
+  return true;
+}
+
+py::object call(const c10::OperatorHandle& op, const py::object& overload, const py::args& values) {
+  HANDLE_TH_ERRORS
+  const auto& parameters = op.schema().arguments();
+  bool is_plain = values.size() == parameters.size() && !at::impl::torch_function_mode_enabled();
+  torch::jit::Stack stack;
+  stack.reserve(parameters.size());
+  for (size_t i = 0; is_plain && i < parameters.size(); ++i) {
+    is_plain = push_plain(stack, PyTuple_GET_ITEM(values.ptr(), i), *parameters[i].type());
+  }
+  if (!is_plain) return overload(*values);
+  {
+    const py::gil_scoped_release released;
+    op.callBoxed(stack);
+  }
+  py::tuple results(stack.size());
+  for (size_t i = 0; i < stack.size(); ++i) {
+    PyObject* const result = THPVariable_Wrap(std::move(stack[i]).toTensor());
+    if (result == nullptr) throw py::error_already_set();
+    PyTuple_SET_ITEM(results.ptr(), i, result);
+  }
+  return results;
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+}  // namespace
+
+py::cpp_function shortcut_to(const py::object& overload) {
+  const auto name = overload.attr("name")().cast<std::string>();
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  return {[op, overload](const py::args& values) { return call(op, overload, values); }};
+}
+
+}  // namespace onnxrnn
