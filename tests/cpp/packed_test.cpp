@@ -21,7 +21,7 @@ Sample<T> sample_of(const Shape& shape) {
 
 class Packed : public EachInstructionSet {};
 
-// One frame in blocks; a sweep; widened weights; tiny layers; passes over the depth; no input.
+// One frame in blocks; a sweep; many rows; tiny layers; passes over the depth; no input.
 TEST_P(Packed, MatchesTheEquationsWhicheverInstructionSetPackedIt) {
   const KernelSet& packer = *kernels_under_test().back();
   for (const Shape& shape : shapes_of({{1, 1, 5, 150},

@@ -29,7 +29,7 @@ template <class T>
 constexpr Kernels<T> kernels() noexcept {
   return {
       .lanes = kLanes<T>,
-      .tile_vectors = kTileVectors.back(),
+      .tile_vectors = kFullTileVectors,
       .multiply = multiply<Native<T>, kLanes<T>>,
       .multiply_stored = stored_products<T>(),
       .dot = dot<T>,

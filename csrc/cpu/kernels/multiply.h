@@ -9,12 +9,13 @@
 
 namespace onnxrnn::cpu::ONNXRNN_ISA {
 
-inline constexpr int kTileRows = 6;
+inline constexpr int kTileRows = kLanes<float> == 16 ? 8 : 6;
 inline constexpr int kMaxTileVectors = 8;
 inline constexpr int kUnroll = 4;
-// How many vectors wide a tile of 1 to 6 rows is.
-inline constexpr std::array<int, kTileRows> kTileVectors =
-    kRegisters == 32 ? std::array{8, 8, 8, 6, 4, 4} : std::array{8, 4, 4, 3, 2, 2};
+// How many vectors wide a tile of 1 to 8 rows is.
+inline constexpr auto kTileVectors =
+    kRegisters == 32 ? std::array{8, 8, 8, 6, 4, 4, 3, 3} : std::array{8, 4, 4, 3, 2, 2, 1, 1};
+inline constexpr int kFullTileVectors = kTileVectors[kTileRows - 1];
 // Deeper products go in passes, so that a tile's panels stay in L1 and A in L2.
 inline constexpr int64_t kMaxTileDepth = 320;
 inline constexpr int64_t kResidentBytes = 300 << 10;
@@ -193,7 +194,7 @@ void multiply(const Product<T>& product) {
   // The first tiles fetch the next group's panels. Deep weights may come from main memory, too
   // slowly for that, so there the tiles share each panel in segments.
   constexpr int64_t kStep = int64_t{kUnroll} * Width;
-  constexpr int kPanels = (kTileVectors.back() + kParts - 1) / kParts;
+  constexpr int kPanels = (kFullTileVectors + kParts - 1) / kParts;
   const int64_t segments = passes.pieces > 1 && rows.pieces > kPanels ? rows.pieces / kPanels : 1;
   const int64_t ahead_step = segments == 1 ? kStep : divide_up(kStep, segments);
 

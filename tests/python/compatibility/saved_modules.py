@@ -139,4 +139,39 @@ def converted():
     return onnxrnn.convert(onnx_model(), trainable=True)
 
 
-CASES = {"operators": Operators, "layers": Layers, "converted": converted, **CONVERSIONS}
+class Prepacked(torch.nn.Module):
+    """Each cell and type of storage, with a full group of units and part of another."""
+
+    def __init__(self):
+        super().__init__()
+        units = 19
+
+        def pack(op, gates, directions=1, **attributes):
+            shapes = (gates * units, I), (gates * units, units), (2 * gates * units,)
+            W, R, B = (0.3 * torch.randn(directions, *shape) for shape in shapes)
+            return onnxrnn.prepack(op, W, R, B, **attributes)
+
+        self.lstm = pack(
+            "lstm", 4, 2, P=torch.randn(2, 3 * units), direction="bidirectional", clip=1.5,
+            input_forget=True, weights=torch.float16,
+        )  # fmt: skip
+        self.gru = pack("gru", 3, direction="reverse", weights=torch.bfloat16)
+        self.linear = pack("gru", 3, linear_before_reset=True, return_sequences=False)
+        self.rnn = pack(
+            "rnn", 1, activations=["ScaledTanh"], activation_alpha=[1.5], activation_beta=[0.5]
+        )
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> list[torch.Tensor]:
+        results = list(self.lstm(x, lengths)) + list(self.gru(x, lengths))
+        return results + list(self.linear(x)) + list(self.rnn(x))
+
+
+CASES = {
+    "operators": Operators,
+    "layers": Layers,
+    "converted": converted,
+    **CONVERSIONS,
+    "prepacked": Prepacked,
+    "frozen_layers": lambda: onnxrnn.freeze(Layers()),
+    "frozen_converted": lambda: onnxrnn.freeze(converted()),
+}

@@ -37,6 +37,9 @@ def test_torchscript(path):
 
 @for_each("program.pt2")
 def test_exported_program(path):
+    writer = re.search(rb'"torch_version": "(\d+\.\d+)', contents(path))[1].decode()
+    if torch.__version__ < writer:
+        pytest.skip(f"torch {writer} wrote it, and an older one need not read it")
     assert_gives_the_saved_outputs(torch.export.load(path).module(), path)
 
 

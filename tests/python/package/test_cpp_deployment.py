@@ -76,10 +76,11 @@ def test_the_example_runs_silero_as_python_and_onnx_runtime_do(run_model, tmp_pa
 
 
 @needs_torchscript
-def test_the_example_runs_a_scripted_layer(run_model, tmp_path):
+@pytest.mark.parametrize("prepare", [onnxrnn.accelerate, onnxrnn.freeze])
+def test_the_example_runs_a_scripted_layer(run_model, prepare, tmp_path):
     original, x = torch.nn.LSTM(3, 5, 2, bidirectional=True), torch.randn(4, 2, 3)
     y, states = original(x)
-    outputs = outputs_of(run_model, torch.jit.script(onnxrnn.accelerate(original)), (x,), tmp_path)
+    outputs = outputs_of(run_model, torch.jit.script(prepare(original)), (x,), tmp_path)
     for output, expected in zip(outputs, (y, *states), strict=True):
         np.testing.assert_allclose(output, expected.detach(), rtol=0, atol=1e-5)
 
