@@ -2,10 +2,12 @@
 
 import statistics
 from argparse import Namespace
+from functools import partial
 
 import torch
 
 import contenders
+import onnxrnn
 import rows
 from timing import Report, in_words, microseconds, parser, race
 
@@ -29,10 +31,29 @@ def table(report: Report, title: str, own_rows: list[rows.Row], options: Namespa
         report.row([name, "", *(f"{summary(column):.2f}x" for column in zip(*found, strict=True))])
 
 
+def cost_of_a_call(report: Report, options: Namespace) -> None:
+    row = rows.Row("lstm", 1, 1, 4, 4)
+    inputs = row.inputs()
+    module, arguments = (
+        contenders.torch_module(row, inputs),
+        contenders.module_arguments(row, inputs),
+    )
+    calls = {
+        "torch.ops.aten.add": partial(torch.ops.aten.add.Tensor, inputs["X"], inputs["X"]),
+        "torch.ops": contenders.ours(row, inputs),
+        "prepack": contenders.prepacked(row, inputs),
+        "freeze": partial(onnxrnn.freeze(module), *arguments),
+        "onnxrnn.nn": partial(onnxrnn.accelerate(module), *arguments),
+    }
+    report.table(f"A call with next to no arithmetic, {row}: µs.", list(calls))
+    report.row(map(microseconds, race(calls, options.rounds).values()))
+
+
 @torch.inference_mode()
 def main() -> None:
     options = parser(__doc__).parse_args()
     report = Report(options.output, "packed")
+    cost_of_a_call(report, options)
     for threads in options.threads:
         torch.set_num_threads(threads)
         for title, own_rows in TABLES.items():

@@ -60,7 +60,7 @@ def frozen_stack(layer: Any, weights: torch.dtype, memo: dict[int, Any]) -> "Fro
 class FrozenStack(Calls):
     def __init__(self) -> None:
         super().__init__()
-        self.layers = nn.ModuleList()
+        self.layers: Any = nn.ModuleList()
 
     def flatten_parameters(self) -> None:
         """Models call this for cuDNN's sake."""
@@ -76,7 +76,7 @@ class FrozenStack(Calls):
     ) -> Results:
         is_single = self.num_layers == 1
         if not torch.jit.is_scripting() and is_single:  # spares a frame the modules' look-ups
-            only = self._modules["layers"]._modules["0"]
+            only = vars(self)["_modules"]["layers"]._modules["0"]
             form = (*only.form[:3], _TORCH_LAYOUT + bool(batch_first), True)
             return self._run_layer(x, lengths, h, c, only._buffers["packed"], form)
         each_h = None if h is None else [h] if is_single else h.chunk(self.num_layers)
@@ -196,6 +196,6 @@ class FrozenRNN(FrozenStack):
         form: Form,
     ) -> Results:
         if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return *_shortcuts.packed_rnn(x, lengths, h, c, packed, *form), None
+            return _shortcuts.packed_rnn(x, lengths, h, c, packed, *form) + (None,)  # noqa: RUF005
         y, h_n = torch.ops.onnxrnn._packed_rnn(x, lengths, h, c, packed, *form)
         return y, h_n, None

@@ -151,7 +151,7 @@ class GRU(Stack):
     ) -> Results:
         arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first)
         if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return *_shortcuts.nn_gru(*arguments), None
+            return _shortcuts.nn_gru(*arguments) + (None,)  # noqa: RUF005
         y, h_n = torch.ops.onnxrnn.nn_gru(*arguments)
         return y, h_n, None
 
@@ -220,6 +220,6 @@ class RNN(Stack):
         nonlinearity = "relu" if self.mode == "RNN_RELU" else "tanh"
         arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first, nonlinearity)
         if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return *_shortcuts.nn_rnn(*arguments), None
+            return _shortcuts.nn_rnn(*arguments) + (None,)  # noqa: RUF005
         y, h_n = torch.ops.onnxrnn.nn_rnn(*arguments)
         return y, h_n, None

@@ -122,6 +122,7 @@ def _pack_subgraphs(
     callee: Any, node: Any, constants: _Constants, weights: torch.dtype, made: dict[Any, Any]
 ) -> None:
     """A subgraph takes one list, which ends with the operands that its caller passes."""
+    subgraphs: list[Any]
     if isinstance(callee, If):
         subgraphs, position, first = [callee.then_branch, callee.else_branch], 1, 0
     elif isinstance(callee, Loop):
@@ -132,8 +133,8 @@ def _pack_subgraphs(
     operands = dict(enumerate(node.args[position], first))
     reads = []
     for each in subgraphs:
-        _pack(each, _Constants(each, constants, operands), weights, made)  # type: ignore[arg-type]
-        reads += each.graph.find_nodes(op="placeholder")[0].users  # type: ignore[union-attr]
+        _pack(each, _Constants(each, constants, operands), weights, made)
+        reads += each.graph.find_nodes(op="placeholder")[0].users
     kept = sorted({read.args[1] for read in reads} & operands.keys())
     places = {old: new for new, old in enumerate(kept, first)}
     for read in reads:
@@ -141,7 +142,7 @@ def _pack_subgraphs(
     node.update_arg(position, [operands[old] for old in kept])
     _erase_if_unused(list(operands.values()))
     for each in subgraphs:
-        each.recompile()  # type: ignore[operator]
+        each.recompile()
 
 
 def _erase_if_unused(nodes: list[fx.Node]) -> None:

@@ -134,7 +134,7 @@ def _run(module: Callable[..., Any], inputs: Inputs, traits: Traits) -> Any:
     arguments = [value.to(members[0].device if members else "cpu") for value in inputs.values()]
     floats -= traits.all_half_types  # the model casts to these itself
     if len(floats) == 1 and len({x.dtype for x in arguments if x.is_floating_point()}) == 1:
-        moved = [x.to(*floats) if x.is_floating_point() else x for x in arguments]
+        moved = [x.to(next(iter(floats))) if x.is_floating_point() else x for x in arguments]
     else:
         moved = arguments
     with torch.no_grad():
