@@ -63,13 +63,13 @@ PackedSections sections_of(const CellSpec& spec, const Sizes<int64_t>& sizes, El
   return sections;
 }
 
-// Fletcher's sums over 64-bit words. The header's last word, which holds the result, is left out.
+// Fletcher's sums over 32-bit words, which leave room for carries. The header's own is left out.
 uint64_t checksum_of(std::span<const std::byte> bytes) {
   uint64_t sum = 0;
   uint64_t sum_of_sums = 0;
   for (const auto part : {bytes.first(offsetof(Header, checksum)), bytes.subspan(sizeof(Header))}) {
-    for (size_t offset = 0; offset < part.size(); offset += sizeof(uint64_t)) {
-      uint64_t word = 0;
+    for (size_t offset = 0; offset < part.size(); offset += sizeof(uint32_t)) {
+      uint32_t word = 0;
       std::memcpy(&word, &part[offset], sizeof(word));
       sum += word;
       sum_of_sums += sum;

@@ -50,8 +50,10 @@ class Binding {
       if (!place.present() || operand == kLengths) continue;
       for (int direction = 0; direction < call_.layer.directions(); ++direction) {
         const at::Tensor& tensor = tensor_at(place.index[direction], direction);
-        if (!tensor.defined() || tensor.numel() == 0) continue;
-        views[direction][operand] = view(aligned(tensor), operand, direction);
+        if (!tensor.defined()) continue;
+        views[direction][operand].type = element_type(tensor.scalar_type());
+        if (tensor.numel() > 0)
+          views[direction][operand] = view(aligned(tensor), operand, direction);
       }
     }
   }

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "cpu/packed.h"
+#include "ops/autocast.h"
 #include "ops/fused.h"
 #include "ops/machine.h"
 #include "ops/registration.h"
@@ -155,6 +156,18 @@ void autograd_kernel(const Invocation& invocation) {
                                 &invocation.stack);
 }
 
+// The layer before may have run in half precision.
+void autocast_kernel(const Invocation& invocation) {
+  const NoAutocast no_autocast;
+  for (const int index : {kXArgument, kHArgument, kCArgument}) {
+    c10::IValue& argument = torch::jit::peek(invocation.stack, index, invocation.count());
+    if (is_tensor(argument) && c10::isReducedFloatingType(argument.toTensor().scalar_type())) {
+      argument = argument.toTensor().to(at::kFloat);
+    }
+  }
+  invocation.op.callBoxed(invocation.stack);
+}
+
 void other_device_kernel(const Invocation& /*invocation*/) {
   reject(
       "packed weights run only on dense tensors on the CPU. Move the inputs there, or use the "
@@ -215,6 +228,10 @@ TORCH_LIBRARY_IMPL(onnxrnn, Meta, library) {
 
 TORCH_LIBRARY_IMPL(onnxrnn, Autograd, library) {
   register_running(library, autograd_kernel);
+}
+
+TORCH_LIBRARY_IMPL(onnxrnn, AutocastCPU, library) {
+  register_running(library, autocast_kernel);
 }
 
 TORCH_LIBRARY_IMPL(onnxrnn, CompositeExplicitAutograd, library) {

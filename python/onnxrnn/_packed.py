@@ -12,6 +12,7 @@ from onnxrnn import _functional, _shortcuts
 
 STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _INPUTS = ("X", "sequence_lens", "initial_h", "initial_c")
+_DESCRIPTION = slice(12, 120)  # the header's bytes that say which layer this is
 
 
 def prepack(
@@ -131,7 +132,9 @@ class Packed(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         wanted = fn(torch.empty(0, dtype=torch.float32, device="cpu"))
-        if wanted.dtype != torch.float32 or not wanted.is_cpu:
+        if wanted.dtype == torch.float32 and wanted.is_cpu:
+            wanted = fn(self.packed[:0].clone())  # `type` converts integers too
+        if wanted.dtype != torch.uint8:
             raise RuntimeError(
                 f"a packed layer runs in float32 on the CPU, and cannot become {wanted.dtype} on "
                 f"{wanted.device}. Move the original instead, or choose its storage with weights="
@@ -141,11 +144,10 @@ class Packed(nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
         if (given := state.get(f"{prefix}packed")) is not None:
             stored = torch.ops.onnxrnn._check_packed(given)
-            if given.shape != self.packed.shape:
+            if not torch.equal(given[_DESCRIPTION], self.packed[_DESCRIPTION]):
                 raise RuntimeError(
-                    f"{prefix}packed must be of a layer with these sizes and with weights="
-                    f"{storage_type_of(self.packed)}, got {given.numel()} bytes of {stored}, not "
-                    f"{self.packed.numel()}"
+                    f"{prefix}packed must be of a layer with this one's sizes and attributes, and "
+                    f"with weights={storage_type_of(self.packed)}, got another, of {stored}"
                 )
         super()._load_from_state_dict(state, prefix, *others)
 

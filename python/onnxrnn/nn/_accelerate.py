@@ -38,7 +38,7 @@ def accelerate(model: Model) -> Model:
     for name, layer in model.named_modules():
         if not is_recurrent(layer) or isinstance(layer, Stack):
             continue
-        obstacle = obstacle_to_replacing(layer, model)
+        obstacle = _obstacle_in(layer) or _obstacle_around(layer, model)
         if obstacle:
             place = f"'{name}'" if name else "the model"
             warnings.warn(f"onnxrnn.accelerate left {place} as it is: {obstacle}", stacklevel=2)
@@ -51,9 +51,17 @@ def is_recurrent(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.RNNBase) or _is_scripted(module) or _is_quantized(module)
 
 
-def obstacle_to_replacing(layer: torch.nn.Module, model: torch.nn.Module) -> str | None:
-    """Why the layer, in this model, might behave differently as one of another class."""
-    return _obstacle_in(layer) or _obstacle_around(layer, model)
+def obstacle_to_packing(layer: torch.nn.Module, model: torch.nn.Module) -> str | None:
+    """Why the model might change: a packed layer is no `RNNBase`, and has no weights to use."""
+    if obstacle := _obstacle_in(layer) or _obstacle_around(layer, model, "RNNBase"):
+        return obstacle
+    weights = set(vars(layer)["_flat_weights_names"])
+    if assigned := weights - layer._parameters.keys():
+        return f"its {min(assigned)} is set from outside"
+    for code in _code_above(layer, model):
+        if used := weights.intersection(code.co_names):
+            return f"{code.co_qualname} seems to use its {min(used)}"
+    return None
 
 
 def _is_scripted(module: torch.nn.Module) -> bool:
@@ -97,20 +105,22 @@ def _obstacle_in(layer: torch.nn.Module) -> str | None:
     return None
 
 
-def _obstacle_around(layer: torch.nn.Module, model: torch.nn.Module) -> str | None:
+def _obstacle_around(layer: torch.nn.Module, model: torch.nn.Module, *bases: str) -> str | None:
     """Finds a `forward` above the layer that asks for its class, and would get another answer."""
     lost = {cls.__name__ for cls in (*_added_classes(layer), _original_class(layer)) if cls}
-    for owner in model.modules():
-        if owner is layer or layer not in owner.modules():
-            continue
-        for code in _code_behind(type(owner), "forward", set()):
-            names = set(code.co_names)
-            if names & lost and _tests_a_class(code):
-                return (
-                    f"{code.co_qualname} seems to test for the class {min(names & lost)}, which "
-                    "the layer would no longer be; test its `mode` instead"
-                )
+    for code in _code_above(layer, model):
+        if (names := lost.union(bases).intersection(code.co_names)) and _tests_a_class(code):
+            return (
+                f"{code.co_qualname} seems to test for the class {min(names)}, which the layer "
+                "would no longer be; test its `mode` instead"
+            )
     return None
+
+
+def _code_above(layer: torch.nn.Module, model: torch.nn.Module) -> Iterator[types.CodeType]:
+    for owner in model.modules():
+        if owner is not layer and layer in owner.modules():
+            yield from _code_behind(type(owner), "forward", set())
 
 
 def _tests_a_class(code: types.CodeType) -> bool:

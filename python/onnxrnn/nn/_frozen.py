@@ -1,66 +1,48 @@
 """Stacks of layers on packed weights. Files written by `torch.save` name these classes."""
 
-import copy
 from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
 from torch._jit_internal import _overload_method
 from torch.compiler import is_dynamo_compiling
-from torch.nn.utils import prune
 from torch.nn.utils.rnn import PackedSequence
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from onnxrnn import _shortcuts
 from onnxrnn._packed import PackedLSTM, PackedRNN, pack
 from onnxrnn.nn._calls import Calls, Results, check_types
 
-_WEIGHT_HOOKS = (prune.BasePruningMethod, SpectralNorm, WeightNorm)
+_WEIGHT_NAMES = ("weight_ih_", "weight_hh_", "weight_hr_", "bias_ih_", "bias_hh_")
 _TORCH_LAYOUT = 2  # of the packed operators; one more for batch_first
 
 
-def frozen_stack(layer: Any, weights: torch.dtype, memo: dict[int, Any]) -> "FrozenStack":
-    """A packed copy of a layer of torch.nn or onnxrnn.nn. `memo` is that of a deep copy."""
-    # Pruning and weight norm compute the weights in a hook, and the layer must stay as it is.
-    current = object.__new__(type(layer))
-    vars(current).update(vars(layer), training=False)
-    for hook in layer._forward_pre_hooks.values():
-        if isinstance(hook, _WEIGHT_HOOKS):
-            hook(current, ())
-
+def pack_stack(layer: Any, weights: torch.dtype) -> None:
+    """Turns a layer of torch.nn or onnxrnn.nn into a packed one, in place."""
     is_lstm, directions = layer.mode == "LSTM", 1 + layer.bidirectional
     op = "nn_rnn" if layer.mode.startswith("RNN") else f"nn_{layer.mode.lower()}"
     absent = dict.fromkeys(["lengths", "h_0", *["c_0"] * is_lstm])
     keywords = {"nonlinearity": layer.mode[4:].lower()} if op == "nn_rnn" else {}
     form = layer.hidden_size, layer.proj_size or layer.hidden_size, directions, _TORCH_LAYOUT, True
-    result = (FrozenLSTM if is_lstm else FrozenRNN)()
+    layers = nn.ModuleList()
     for index in range(layer.num_layers):
         own = layer._all_weights[index * directions : (index + 1) * directions]
-        tensors = {n.replace(f"_l{index}", ""): getattr(current, n) for names in own for n in names}
+        tensors = {n.replace(f"_l{index}", ""): getattr(layer, n) for names in own for n in names}
         packed = pack(op, absent, tensors, weights, keywords)
-        result.layers.append((PackedLSTM if is_lstm else PackedRNN)(packed, *form))
+        layers.append((PackedLSTM if is_lstm else PackedRNN)(packed, *form))
 
-    # The layer's settings, and the user's attributes and hooks.
-    skipped = {"_parameters", "_buffers", "_modules", "_all_weights", "__overloads__"}
-    skipped.update(layer._flat_weights_names, (name for name in vars(layer) if "_flat_" in name))
-    kept = {name: value for name, value in vars(layer).items() if name not in skipped}
-    kept["_forward_pre_hooks"] = type(layer._forward_pre_hooks)(
-        (key, hook)
-        for key, hook in layer._forward_pre_hooks.items()
-        if not isinstance(hook, _WEIGHT_HOOKS)
-    )
-    kept["_load_state_dict_pre_hooks"] = result._load_state_dict_pre_hooks
-    kept["_state_dict_hooks"] = result._state_dict_hooks
-    memo[id(layer)] = result
-    vars(result).update(copy.deepcopy(kept, memo))
-    return result
+    for name in layer._flat_weights_names:
+        del layer._parameters[name]
+    for name in ("_all_weights", "__overloads__", *(x for x in vars(layer) if "_flat_" in x)):
+        vars(layer).pop(name, None)
+    layer.__class__ = FrozenLSTM if is_lstm else FrozenRNN
+    layer.packed_layers = layers
 
 
 class FrozenStack(Calls):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers: Any = nn.ModuleList()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith(_WEIGHT_NAMES):
+            raise AttributeError(f"{name} cannot be set, as the layer's weights are packed")
+        super().__setattr__(name, value)
 
     def flatten_parameters(self) -> None:
         """Models call this for cuDNN's sake."""
@@ -76,14 +58,14 @@ class FrozenStack(Calls):
     ) -> Results:
         is_single = self.num_layers == 1
         if not torch.jit.is_scripting() and is_single:  # spares a frame the modules' look-ups
-            only = vars(self)["_modules"]["layers"]._modules["0"]
+            only = vars(self)["_modules"]["packed_layers"]._modules["0"]
             form = (*only.form[:3], _TORCH_LAYOUT + bool(batch_first), True)
             return self._run_layer(x, lengths, h, c, only._buffers["packed"], form)
         each_h = None if h is None else [h] if is_single else h.chunk(self.num_layers)
         each_c = None if c is None else [c] if is_single else c.chunk(self.num_layers)
         all_h: list[Tensor] = []
         all_c: list[Tensor] = []
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate(self.packed_layers):
             hidden, output, directions, layout, _ = layer.form
             x, h_n, c_n = self._run_layer(
                 x,
@@ -99,7 +81,7 @@ class FrozenStack(Calls):
         return x, _joined(all_h), _joined(all_c) if len(all_c) > 0 else None
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
-        if any(key.startswith((f"{prefix}weight_", f"{prefix}bias_")) for key in state):
+        if any(key.startswith(tuple(prefix + x for x in _WEIGHT_NAMES)) for key in state):
             raise RuntimeError(
                 f"the state dict holds the weights of {prefix[:-1] or 'a layer'} as they are "
                 "before packing. Load it into the original module, and freeze that again."

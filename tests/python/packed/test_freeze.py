@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import onnxrnn
@@ -98,6 +98,74 @@ def test_computed_weights_hooks_and_shared_layers():
     assert_same(frozen(x), model(x))
 
 
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda layer: parametrize.register_parametrization(layer, "weight_hh_l0", nn.Dropout()),
+        lambda layer: parametrizations.spectral_norm(layer, "weight_hh_l0"),
+        lambda layer: nn.utils.spectral_norm(layer, "weight_hh_l0"),
+        lambda layer: layer.compile(backend="eager"),
+    ],
+)
+def test_the_copy_is_of_the_eval_form_and_shares_nothing(prepare):
+    layer, x = nn.GRU(3, 5), torch.rand(4, 2, 3)
+    prepare(layer)
+    before, frozen = copy.deepcopy(layer.state_dict()), onnxrnn.freeze(layer)
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+    expected = layer.eval().forward(x) if layer._compiled_call_impl else layer.eval()(x)
+    layer.weight_ih_l0.data.zero_()
+    assert_same(frozen(x), expected)
+    assert len(packed_layers(frozen)) == len(frozen.state_dict()) == 1
+
+
+def test_computed_weights_of_a_converted_module():
+    text = "(float[T, N, 3] x) => (y) { y = RNN<hidden_size = 3>(x, W, R) }"
+    module = onnxrnn.convert(parse(text, W=floats(1, 3, 3), R=floats(1, 3, 3)), trainable=True)
+    prune.l1_unstructured(module, "W", 0.5)
+    for parameter in module.parameters():
+        parameter.data.mul_(0.5)
+    frozen, x = onnxrnn.freeze(module), torch.rand(4, 2, 3)
+    assert_same(frozen(x), module(x))
+    assert len(packed_layers(frozen)) == len(frozen.state_dict()) == 1
+    parametrizations.weight_norm(module, "R")
+    with pytest.raises(ValueError, match="remove_parametrizations"):
+        onnxrnn.freeze(module)
+
+
+class SettingAWeight(Tagger):
+    def forward(self, x):
+        self.gru.weight_hh_l0 = nn.Parameter(torch.ones(24, 8))
+        return self.gru(x)[0]
+
+
+class AskingTheClass(Tagger):
+    def forward(self, x):
+        return self.gru(x)[0] if isinstance(self.gru, nn.RNNBase) else x
+
+
+@pytest.mark.parametrize(
+    "kind, cause", [(SettingAWeight, "weight_hh_l0"), (AskingTheClass, "RNNBase")]
+)
+def test_a_layer_that_its_owner_looks_into_is_left_with_a_warning(kind, cause):
+    model, x = kind(), torch.rand(2, 4, 8)
+    with pytest.warns(UserWarning, match=cause):
+        assert_same(onnxrnn.freeze(model)(x), model(x))
+
+
+def test_a_layers_own_members_and_autocast():
+    class WithHead(nn.GRU):
+        def __init__(self):
+            super().__init__(3, 3)
+            self.head, self.layers = nn.Linear(3, 3), 1
+
+    layer, x = WithHead(), torch.rand(4, 2, 3)
+    frozen = onnxrnn.freeze(layer)
+    with torch.autocast("cpu"):
+        y = frozen(middle := frozen.head(x))[0]
+    assert middle.dtype == torch.bfloat16
+    assert_same(y, layer(middle.float())[0])
+
+
 def test_a_layer_with_a_forward_of_its_own_is_left_with_a_warning():
     class Doubling(onnxrnn.nn.GRU):
         def forward(self, x):
@@ -120,6 +188,15 @@ def test_refusals(tmp_path):
         onnxrnn.freeze(model).load_state_dict(
             onnxrnn.freeze(model, weights=torch.half).state_dict()
         )
+    relu = onnxrnn.freeze(nn.RNN(3, 3, nonlinearity="relu"))
+    with pytest.raises(RuntimeError, match="this one's sizes and attributes"):
+        onnxrnn.freeze(nn.RNN(3, 3)).load_state_dict(relu.state_dict())
+    with pytest.raises(AttributeError, match="weight_hh_l0 cannot be set"):
+        onnxrnn.freeze(model).gru.weight_hh_l0 = torch.ones(24, 8)
+    with pytest.raises(RuntimeError, match="cannot become"):
+        onnxrnn.freeze(model).type(torch.float32)
+    with pytest.warns(UserWarning, match="already packed"):
+        onnxrnn.freeze(onnxrnn.freeze(model), weights=torch.half)
     with pytest.raises(NotImplementedError, match="before it is frozen"):
         onnxrnn.to_onnx(onnxrnn.freeze(model), (torch.rand(1, 2, 3),), tmp_path / "out.onnx")
 

@@ -173,6 +173,13 @@ def test_damage_is_found_on_loading_and_on_running(spoil, message):
         layer(**fed)
 
 
+def test_two_flipped_signs_do_not_cancel():
+    layer, fed = prepacked(make_call("gru"))
+    layer.packed[[503, 519]] ^= 0x80
+    with pytest.raises(RuntimeError, match="checksum"):
+        layer(**fed)
+
+
 def test_damage_in_place_and_another_layers_bytes():
     layer, fed = prepacked(make_call("gru"))
     layer(**fed)

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.nn.utils.parametrize import is_parametrized
 
-from ..._packed import check_storage_type
-from ...nn._accelerate import is_recurrent, obstacle_to_replacing
-from ...nn._frozen import frozen_stack
+from ..._packed import Packed, check_storage_type, storage_type_of
+from ...nn._accelerate import is_recurrent, obstacle_to_packing
+from ...nn._frozen import pack_stack
 from .._copying import memo_for
+from .computed_weights import settle_weights
 from .graphs import pack_graph
 
 
@@ -35,20 +37,34 @@ def freeze(module: nn.Module, *, weights: torch.dtype = torch.float32) -> Any:
             f"module must be a torch.nn.Module that is not scripted, got {type(module).__name__}"
         )
     check_storage_type(weights)
+    if any(isinstance(x, fx.GraphModule) and is_parametrized(x) for x in module.modules()):
+        raise ValueError(
+            "module must have no parametrized FX graph, as torch cannot copy one: call "
+            "torch.nn.utils.parametrize.remove_parametrizations first"
+        )
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        memo = memo_for(module)
-        for name, layer in module.named_modules():
-            if not is_recurrent(layer):
-                continue
-            if obstacle := obstacle_to_replacing(layer, module):
+        result = copy.deepcopy(module, memo_for(module))
+        result.eval()
+        for name, each in list(result.named_modules()):
+            if obstacle := _pack(each, result, weights):
                 place = f"'{name}'" if name else "the module"
                 warnings.warn(f"onnxrnn.freeze did not pack {place}: {obstacle}", stacklevel=2)
-            else:
-                frozen_stack(layer, weights, memo)
-        result = copy.deepcopy(module, memo)
-        for each in list(result.modules()):
-            if isinstance(each, fx.GraphModule):
-                pack_graph(each, weights)
     for parameter in result.parameters():
         parameter.requires_grad, parameter.grad = False, None
-    return result.eval()
+    result.eval()
+    return result
+
+
+def _pack(part: nn.Module, whole: nn.Module, weights: torch.dtype) -> str | None:
+    """In place. Returns the reason if it cannot."""
+    if isinstance(part, fx.GraphModule | nn.RNNBase):
+        settle_weights(part)
+    if isinstance(part, fx.GraphModule):
+        pack_graph(part, weights)
+    elif isinstance(part, Packed) and (stored := storage_type_of(part.packed)) != weights:
+        return f"it is already packed, as {stored}; freeze the original"
+    elif is_recurrent(part):
+        if obstacle := obstacle_to_packing(part, whole):
+            return obstacle
+        pack_stack(part, weights)
+    return None
