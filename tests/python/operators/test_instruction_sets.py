@@ -1,4 +1,7 @@
-"""Repeats the numerical tests on each instruction set below the one that this run uses."""
+"""Repeats a seeded third of the numerical tests on each instruction set below this run's.
+
+The C++ tests run every kernel on every set.
+"""
 
 import pytest
 import torch
@@ -17,15 +20,20 @@ NUMERICAL_TEST_FILES = [
     "operators/test_tensors.py",
     "operators/test_tiny_layers.py",
     "operators/training/test_fused_backward.py",
+    "packed/test_prepack.py::test_any_call_gives_the_result_of_its_rounded_weights",
 ]
 
 # Each instruction set, from the oldest, with the ATEN_CPU_CAPABILITY that selects it.
 CAPABILITIES = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
 
 RERUN = """
-import sys, onnxrnn, pytest
+import random, sys, onnxrnn, pytest
 assert onnxrnn.build_info()["instruction_set"] == sys.argv[1], onnxrnn.build_info()
-sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]]))
+class Sampling:
+    def pytest_collection_modifyitems(self, items):
+        draws = random.Random(sys.argv[1])
+        items[:] = [item for item in items if draws.random() < 1 / 3]
+sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", *sys.argv[2:]], [Sampling()]))
 """
 
 

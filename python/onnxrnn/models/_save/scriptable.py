@@ -31,7 +31,7 @@ _ONLY_FOR_COMPILERS = (
 
 
 def export_as_scriptable(module: nn.Module, inputs: tuple, dynamic_shapes: Any) -> fx.GraphModule:
-    annotations = [_annotation(value) for value in inputs]
+    annotations = [annotation_of(value) for value in inputs]
     # So all that export assumes about sizes is stated in the program.
     program = export_without_assumptions(
         module, inputs, dynamic_shapes, prefer_deferred_runtime_asserts_over_guards=True
@@ -61,11 +61,11 @@ def export_as_scriptable(module: nn.Module, inputs: tuple, dynamic_shapes: Any) 
     return result
 
 
-def _annotation(value: Any) -> Any:
+def annotation_of(value: Any) -> Any:
     if isinstance(value, Tensor):
         return Tensor
     if isinstance(value, tuple):
-        return typing.Tuple[tuple(map(_annotation, value))]  # noqa: UP006  as TorchScript reads it
+        return typing.Tuple[tuple(map(annotation_of, value))]  # noqa: UP006  as TorchScript reads it
     raise TypeError(
         f"example_inputs must hold tensors or tuples of them, got {type(value).__name__}"
     )

@@ -12,7 +12,7 @@ from torch import nn
 from .. import _runtime
 from .arguments import read_arguments
 from .kept_state import refuse_kept_state
-from .scriptable import export_as_scriptable
+from .scriptable import annotation_of, export_as_scriptable
 
 
 def to_torchscript(
@@ -42,6 +42,7 @@ def to_torchscript(
                 scripted = torch.jit.script(module)
                 copy.deepcopy(scripted)(*inputs)  # a call may change the buffers that it shares
                 return scripted
+        annotation_of(tuple(inputs))  # refuses other types before the module meets them
         refuse_kept_state(module, inputs, buffers_carry=True)
         return torch.jit.script(export_as_scriptable(module, inputs, dynamic_shapes))
 

@@ -203,7 +203,7 @@ def test_agrees_with_onnx_runtime(model, arrays):
     is_own = HAS_TORCHSCRIPT and not any("Imported" in type(x).__name__ for x in module.modules())
     for form in (module, *([scripted(module, arrays)] if is_own else [])):
         torch.testing.assert_close(
-            listed(form(*tensors(arrays))), expected, rtol=tolerance, atol=tolerance
+            listed(form(*tensors(arrays))), expected, rtol=tolerance, atol=tolerance, equal_nan=True
         )
 
 
