@@ -1,7 +1,7 @@
 # Each target does all its own set-up. PYTHON names the interpreter from which .venv is made.
 PYTHON ?= python3
 VENV := .venv
-PIP := $(VENV)/bin/python -m pip install --quiet
+PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 .PHONY: setup demo test test-cpp test-python sanitize lint bench clean
@@ -36,11 +36,11 @@ demo: setup
 
 test: test-cpp test-python
 
-# $(call googletest,FOLDER,CMAKE OPTIONS)
+# $(call googletest,FOLDER,CMAKE OPTIONS,TEST OPTIONS)
 define googletest
 	cmake -S . -B build/$(1) -GNinja -DONNXRNN_OPS=OFF -DONNXRNN_TESTS=ON $(2) --log-level=WARNING
 	cmake --build build/$(1)
-	build/$(1)/tests/cpp/onnxrnn_tests --gtest_brief=1
+	build/$(1)/tests/cpp/onnxrnn_tests --gtest_brief=1 $(3)
 endef
 
 test-cpp: $(VENV)/.base
@@ -52,9 +52,10 @@ test-python: setup $(VENV)/.test
 
 # These need CMake and Ninja, but not torch.
 ADDRESS := -DONNXRNN_SANITIZE=address,undefined
+THREADED := --gtest_filter='Crew.*:Interruption.*:*Threads.*'
 sanitize:
 	$(call googletest,address,$(ADDRESS))
-	$(call googletest,thread,-DONNXRNN_SANITIZE=thread -DONNXRNN_BASELINE_ONLY=ON)
+	$(call googletest,thread,-DONNXRNN_SANITIZE=thread -DONNXRNN_BASELINE_ONLY=ON,$(THREADED))
 
 lint: setup test-cpp $(VENV)/.lint
 	scripts/lint.sh

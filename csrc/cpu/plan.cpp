@@ -103,7 +103,7 @@ bool is_long(const Problem& problem, int64_t real_steps) {
   // A step also takes some time however little it computes.
   constexpr double kLongWork = 100e6;
   constexpr double kWorkOfStep = 5'000;
-  const double steps = static_cast<double>(real_steps);
+  const auto steps = static_cast<double>(real_steps);
   return Load(problem, real_steps).total + steps * kWorkOfStep > kLongWork;
 }
 

@@ -39,12 +39,12 @@ const float* TinyJob::arrange(const Weights<float>& weights, Scratch& scratch) c
   const int64_t whole = tiny_.halves / 2;
   const int64_t row = (tiny_columns(weights.gates(), tiny_.halves) + 1) * lanes_;
   const int64_t depth = round_up(sizes_.hidden, kTinyDepthGrain);
-  float* const arranged = scratch.take<float>({depth, row});
+  auto* const arranged = scratch.take<float>({depth, row});
   std::fill(arranged + sizes_.hidden * row, arranged + depth * row, 0.0F);
   weights.for_each_vector(scratch, [&](int gate, int64_t unit, const View& source) {
     const int64_t column = unit < whole * lanes_
                                ? gate * whole * lanes_ + unit
-                               : (2 * weights.gates() * whole + gate) * lanes_ / 2;
+                               : (2 * whole * weights.gates() + gate) * lanes_ / 2;
     kernels_.pack({source, sizes_.hidden, std::min(lanes_, sizes_.hidden - unit), arranged + column,
                    lanes_, row});
   });

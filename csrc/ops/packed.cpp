@@ -124,6 +124,7 @@ std::span<const std::byte> bytes_of(const Tensor& packed) {
 
 void run_kernel(const Invocation& invocation) {
   Call call = invocation.parse();
+  auto& claimed = *call.packed;  // NOLINT(bugprone-unchecked-optional-access): parse sets it
   const Tensor& given = call.arguments[kPackedArgument].toTensor();
   std::span<const std::byte> bytes = bytes_of(given);
   cpu::PackedLayer packed = cpu::read_packed(bytes, torch_kernels());
@@ -135,13 +136,13 @@ void run_kernel(const Invocation& invocation) {
   }
   if (is_lstm(packed.layer.cell) != is_lstm(call.layer.cell) ||
       packed.layer.directions() != call.layer.directions() ||
-      packed.sizes.hidden != call.packed->hidden || packed.sizes.output != call.packed->output) {
-    reject("packed must be of this kind of layer, with ", call.packed->hidden, " units and ",
+      packed.sizes.hidden != claimed.hidden || packed.sizes.output != claimed.output) {
+    reject("packed must be of this kind of layer, with ", claimed.hidden, " units and ",
            call.layer.directions(), " directions, got another, with ", packed.sizes.hidden, " and ",
            packed.layer.directions());
   }
   call.layer = packed.layer;
-  call.packed->input = packed.sizes.input;
+  claimed.input = packed.sizes.input;
   invocation.finish(packed_forward(call, invocation.namer(), packed, last_first));
 }
 

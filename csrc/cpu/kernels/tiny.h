@@ -51,6 +51,8 @@ ONNXRNN_INLINE Many<Count> clamp(Many<Count> x, float low, float high) {
   return Many<Count>::of(ONNXRNN_EACH(i) { return clamp(x.parts[i], low, high); });
 }
 
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): of constants below 1,000
+
 // The layer has at most Halves half vectors of units, and the default attributes.
 template <class Cell, int Halves, int Rows>
 class TinySite {
@@ -210,6 +212,8 @@ class TinySite {
   mutable std::array<V, Cell::kSpec.planes> planes_;
 };
 
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
+
 template <class Cell, int Halves, int Rows>
 void run_tiny(const TinyRun& run) {
   TinySite<Cell, Halves, Rows>(run).run_steps();
@@ -217,7 +221,7 @@ void run_tiny(const TinyRun& run) {
 
 // Only the widest vectors gain from a half one. Two sequences go together where registers allow.
 template <class Cell>
-constexpr TinyKernels tiny_kernels() {
+constexpr TinyKernels tiny_kernels() noexcept {
   constexpr int kStep = kLanes<float> == 16 ? 1 : 2;
   TinyKernels kernels{};
   [&]<int... Index>(std::integer_sequence<int, Index...>) {

@@ -58,9 +58,10 @@ ONNXRNN_INLINE void unroll(const Body& body) {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): a parameter's name
 #define ONNXRNN_EACH(index) [&](auto index) __attribute__((always_inline))
 // The same as a loop, for a body that needs no constant. It compiles several times as fast.
-// NOLINTNEXTLINE(bugprone-macro-parentheses): a variable's name
+// NOLINTBEGIN(bugprone-macro-parentheses): a variable's name
 #define ONNXRNN_FOR(index, count) \
   _Pragma("GCC unroll 32") for (int index = 0; index < (count); ++index)
+// NOLINTEND(bugprone-macro-parentheses)
 
 ONNXRNN_INLINE int64_t least(int64_t a, int64_t b) {
   return a < b ? a : b;

@@ -25,7 +25,7 @@ def measured():
 
 
 def test_100_000_streaming_calls_do_not_grow_memory(measured):
-    # The smallest possible leak, 32 bytes a call, would be 3 MiB.
+    # The smallest possible leak, 32 bytes a call, would be 3 MiB, or 1.2 in the shorter runs.
     assert max(measured["growth_while_streaming"].values()) < 1, measured["growth_while_streaming"]
 
 
