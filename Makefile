@@ -50,8 +50,8 @@ test-python: setup $(VENV)/.test
 	$(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile \
 	  --no-loadscope-reorder $(PYTEST)
 
-# These need CMake and Ninja, but not torch.
-ADDRESS := -DONNXRNN_SANITIZE=address,undefined
+# These need CMake and Ninja, but not torch. SANITIZE takes more CMake options.
+ADDRESS := -DONNXRNN_SANITIZE=address,undefined $(SANITIZE)
 THREADED := --gtest_filter='Crew.*:Interruption.*:*Threads.*'
 sanitize:
 	$(call googletest,address,$(ADDRESS))

@@ -144,10 +144,11 @@ class Packed(nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
         if (given := state.get(f"{prefix}packed")) is not None:
             stored = torch.ops.onnxrnn._check_packed(given)
-            if not torch.equal(given[_DESCRIPTION], self.packed[_DESCRIPTION]):
+            is_other = not torch.equal(given[_DESCRIPTION], self.packed[_DESCRIPTION])
+            if is_other and (own := storage_type_of(self.packed)):  # damaged ones may be replaced
                 raise RuntimeError(
                     f"{prefix}packed must be of a layer with this one's sizes and attributes, and "
-                    f"with weights={storage_type_of(self.packed)}, got another, of {stored}"
+                    f"with weights={own}, got another, of {stored}"
                 )
         super()._load_from_state_dict(state, prefix, *others)
 
