@@ -45,7 +45,7 @@ def growth_while_streaming():
     for name in EVERY_OP:
         case = make_case(name, 1, 1, 4, 4)
         arguments, keywords = case.split_arguments(case.tensors())
-        calls = 100_000 if name == "lstm" else 40_000
+        calls = 100_000 if name == "lstm-busy" else 40_000
         growth[name] = growth_over(calls, partial(case.operator, *arguments, **keywords))
     return growth
 
