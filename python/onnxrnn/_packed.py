@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from onnxrnn import _functional, _shortcuts
 
 STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_INPUTS = ("X", "sequence_lens", "initial_h", "initial_c")
+CALL_INPUTS = ("X", "sequence_lens", "initial_h", "initial_c")
 _DESCRIPTION = slice(12, 120)  # the header's bytes that say which layer this is
 
 
@@ -45,7 +45,7 @@ def prepack(
         raise ValueError(f"op must be 'lstm', 'gru' or 'rnn', got {op!r}")
     known = inspect.signature(getattr(_functional, op)).parameters
     for name in [*attributes, *(() if P is None else "P")]:
-        if name not in known or name in _INPUTS:
+        if name not in known or name in CALL_INPUTS:
             raise TypeError(f"{name} is not among the weights and attributes of {op}")
     attributes["activations"] = _functional._join_activations(attributes.get("activations"))
     return pack_call(

@@ -23,7 +23,7 @@ def pack_stack(layer: Any, weights: torch.dtype) -> None:
     absent = dict.fromkeys(["lengths", "h_0", *["c_0"] * is_lstm])
     keywords = {"nonlinearity": layer.mode[4:].lower()} if op == "nn_rnn" else {}
     form = layer.hidden_size, layer.proj_size or layer.hidden_size, directions, _TORCH_LAYOUT, True
-    layers = nn.ModuleList()
+    layers = nn.ModuleList().eval()
     for index in range(layer.num_layers):
         own = layer._all_weights[index * directions : (index + 1) * directions]
         tensors = {n.replace(f"_l{index}", ""): getattr(layer, n) for names in own for n in names}
@@ -81,7 +81,8 @@ class FrozenStack(Calls):
         return x, _joined(all_h), _joined(all_c) if len(all_c) > 0 else None
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
-        if any(key.startswith(tuple(prefix + x for x in _WEIGHT_NAMES)) for key in state):
+        unpacked = tuple(prefix + name for name in _WEIGHT_NAMES)
+        if any(key.startswith(unpacked) for key in state):
             raise RuntimeError(
                 f"the state dict holds the weights of {prefix[:-1] or 'a layer'} as they are "
                 "before packing. Load it into the original module, and freeze that again."

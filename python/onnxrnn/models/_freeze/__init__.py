@@ -51,7 +51,6 @@ def freeze(module: nn.Module, *, weights: torch.dtype = torch.float32) -> Any:
                 warnings.warn(f"onnxrnn.freeze did not pack {place}: {obstacle}", stacklevel=2)
     for parameter in result.parameters():
         parameter.requires_grad, parameter.grad = False, None
-    result.eval()
     return result
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..._packed import Packed, pack_call
+from ..._packed import CALL_INPUTS, Packed, pack_call
 from .._runtime import ConvertedModule, If, Loop
 
 _OPERATORS = {
@@ -14,7 +14,6 @@ _OPERATORS = {
     for name in ("lstm", "gru", "rnn")
     for target in (getattr(torch.ops.onnxrnn, name), getattr(torch.ops.onnxrnn, name).default)
 }
-_INPUTS = ("X", "sequence_lens", "initial_h", "initial_c")
 _WEIGHTS = ("W", "R", "B", "P")
 
 
@@ -91,7 +90,7 @@ def _pack(module: Any, constants: _Constants, weights: torch.dtype, made: dict[A
             parameters = getattr(torch.ops.onnxrnn, op).default._schema.arguments
             arguments = dict(zip((each.name for each in parameters), node.args, strict=False))
             arguments |= node.kwargs
-            inputs = tuple(arguments.pop(name, None) for name in _INPUTS)
+            inputs = tuple(arguments.pop(name, None) for name in CALL_INPUTS)
             try:
                 arguments = dict(fx.map_arg(arguments, constants.__getitem__))
             except _Varies:
