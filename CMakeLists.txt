@@ -45,14 +45,16 @@ add_library(onnxrnn_core STATIC csrc/core/activation.cpp csrc/core/layer.cpp csr
 
 add_library(onnxrnn_cpu STATIC csrc/cpu/backward.cpp csrc/cpu/forward.cpp
             csrc/cpu/instruction_set.cpp csrc/cpu/job.cpp csrc/cpu/packed.cpp csrc/cpu/plan.cpp
-            csrc/cpu/scratch.cpp csrc/cpu/tiny_job.cpp)
+            csrc/cpu/scratch.cpp csrc/cpu/tiny_job.cpp
+            csrc/feedforward/form.cpp csrc/feedforward/format.cpp csrc/feedforward/run.cpp)
 target_link_libraries(onnxrnn_cpu PUBLIC onnxrnn_core)
 
 # Compiles the kernels into `target`, in the namespace `name`, with the remaining arguments as flags.
 # They are always optimised: a standard function left out of line could be the copy that the linker
 # keeps for every instruction set.
 function(onnxrnn_add_kernels target name vector_bytes)
-  add_library(onnxrnn_${name} OBJECT ${PROJECT_SOURCE_DIR}/csrc/cpu/kernels/kernels.cpp)
+  add_library(onnxrnn_${name} OBJECT ${PROJECT_SOURCE_DIR}/csrc/cpu/kernels/kernels.cpp
+              ${PROJECT_SOURCE_DIR}/csrc/feedforward/kernels.cpp)
   target_compile_definitions(onnxrnn_${name} PRIVATE ONNXRNN_ISA=${name}
                              ONNXRNN_ISA_NAME="${name}" ONNXRNN_VECTOR_BYTES=${vector_bytes})
   target_compile_options(onnxrnn_${name} PRIVATE ${kernel_options} -ffp-contract=off ${ARGN})

@@ -22,7 +22,7 @@ add_library(onnxrnn SHARED
   csrc/ops/autocast.cpp csrc/ops/autograd.cpp csrc/ops/call.cpp csrc/ops/composite.cpp
   csrc/ops/definitions.cpp csrc/ops/functorch.cpp csrc/ops/fused.cpp csrc/ops/inference_lstm.cpp
   csrc/ops/lengths.cpp csrc/ops/library.cpp csrc/ops/machine.cpp csrc/ops/meta.cpp
-  csrc/ops/packed.cpp csrc/ops/route.cpp
+  csrc/ops/packed.cpp csrc/ops/route.cpp csrc/feedforward/operator.cpp
   csrc/portable/aten_route.cpp csrc/portable/cells.cpp
   csrc/portable/steps.cpp)
 target_link_libraries(onnxrnn PRIVATE onnxrnn_cpu onnxrnn::torch)

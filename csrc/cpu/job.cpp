@@ -123,7 +123,6 @@ void Job<T>::load_state(const View& state, const Batch& batch, Range rows, int64
 template <class T>
 void Job<T>::fill_constants(int part) const {
   if (own_constants_ == nullptr) return;
-  static constexpr Row kOnlyRow{0, 1};
   const Batch one{&kOnlyRow, 1, 0};
   const Range units = share_of(sizes_.hidden, part);
   const int64_t padded = whole_vectors(units.size());

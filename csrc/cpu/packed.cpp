@@ -37,7 +37,8 @@ struct Header {
   uint32_t reserved;
   uint64_t checksum;
 };
-static_assert(sizeof(Header) == 2 * kLine && std::endian::native == std::endian::little);
+static_assert(sizeof(Header) == kPackedHeaderBytes && offsetof(Header, cell) == kPackedKindOffset &&
+              std::endian::native == std::endian::little);
 
 const CellSpec& spec_of(CellKind cell, const KernelSet& kernels) {
   return kernels.single.cells[static_cast<int>(cell)].spec;
@@ -98,9 +99,7 @@ bool is_valid(const Header& header) {
   };
   const auto cell = static_cast<CellKind>(header.cell);
   const auto storage = static_cast<ElementType>(header.storage);
-  return header.version == kVersion && cell <= CellKind::ProjectedLstm &&
-         (storage == ElementType::Float32 || storage == ElementType::Float16 ||
-          storage == ElementType::BFloat16) &&
+  return header.version == kVersion && cell <= CellKind::ProjectedLstm && is_storage(storage) &&
          static_cast<Direction>(header.direction) <= Direction::Bidirectional &&
          header.flags <= (is_lstm(cell) ? kInputForget | kHasPeepholes : 0) &&
          std::min({header.input, header.hidden, header.output}) >= 0 &&
@@ -154,11 +153,7 @@ void write_constants(const Problem& problem, int direction, const CellSpec& spec
 }
 
 void write_panels(const Problem& problem, int direction, const ProductSpec& product,
-                  const PanelLayout& layout, const Kernels<float>& kernels, std::byte* target) {
-  // A weight that is finite must stay so. These round to the half types' infinities.
-  const float bound = layout.type == ElementType::Float16    ? 65520.0F
-                      : layout.type == ElementType::BFloat16 ? 0x1.ffp127F
-                                                             : INFINITY;
+                  const PanelLayout& layout, const KernelSet& kernels, std::byte* target) {
   const View& source = problem.views[direction][product.matrix];
   std::vector<float> group(layout.units == 0 ? 0 : layout.gates * layout.stride);
   for (int64_t first = 0; first < layout.units; first += layout.width) {
@@ -170,16 +165,11 @@ void write_panels(const Problem& problem, int direction, const ProductSpec& prod
       const int64_t row = block * problem.sizes.hidden + first + column % count;
       float* const terms = &group[column / layout.width * layout.stride + column % layout.width];
       for (int64_t k = 0; k < layout.depth; ++k) {
-        const float weight = terms[k * layout.width] = element_of(source, row, k);
-        if (std::abs(weight) >= bound && std::isfinite(weight)) {
-          reject("each weight must fit the type in `weights`, got ", weight, "; use a wider one");
-        }
+        terms[k * layout.width] = element_of(source, row, k);
       }
     }
-    static constexpr Row kOnlyRow{0, 1};
-    kernels.store({View{target + layout.bytes_for(first), layout.type, 0, 0, 1}, &kOnlyRow, 1, 0,
-                   false, layout.panels_for(count) * layout.stride, group.data(), 0,
-                   kernels.lanes});
+    store_weights(std::span(group).first(layout.panels_for(count) * layout.stride), layout.type,
+                  kernels, target + layout.bytes_for(first));
   }
 }
 
@@ -194,7 +184,7 @@ int64_t packed_size(const Problem& problem, ElementType storage, const KernelSet
 
 void write_packed(const Problem& problem, ElementType storage, const KernelSet& kernels,
                   std::span<std::byte> target) {
-  Header header = header_for(problem, storage);
+  const Header header = header_for(problem, storage);
   const CellSpec& spec = spec_of(problem.layer.cell, kernels);
   const PackedSections sections = sections_of(spec, problem.sizes, storage);
   std::ranges::fill(target, std::byte{0});
@@ -203,13 +193,12 @@ void write_packed(const Problem& problem, ElementType storage, const KernelSet& 
     write_constants(problem, direction, spec, sections.constant_width,
                     reinterpret_cast<float*>(own));
     for (int index = 0; index <= spec.stages.count; ++index) {
-      write_panels(problem, direction, product_of(spec, index), sections.layouts[index],
-                   kernels.single, own + sections.offsets[index]);
+      write_panels(problem, direction, product_of(spec, index), sections.layouts[index], kernels,
+                   own + sections.offsets[index]);
     }
   }
   std::memcpy(target.data(), &header, sizeof(header));
-  header.checksum = checksum_of(target);
-  std::memcpy(target.data(), &header, sizeof(header));
+  seal_packed(target);
 }
 
 PackedLayer read_packed(std::span<const std::byte> bytes, const KernelSet& kernels) {
@@ -232,12 +221,46 @@ PackedLayer read_packed(std::span<const std::byte> bytes, const KernelSet& kerne
   packed.sections = sections_of(spec_of(layer.cell, kernels), packed.sizes,
                                 static_cast<ElementType>(header.storage));
   packed.body = bytes.data() + sizeof(header);
-  const int64_t expected = int64_t{sizeof(header)} + layer.directions() * packed.sections.bytes;
+  check_packed_size(bytes, kPackedHeaderBytes + layer.directions() * packed.sections.bytes);
+  return packed;
+}
+
+bool is_storage(ElementType type) {
+  return type == ElementType::Float32 || type == ElementType::Float16 ||
+         type == ElementType::BFloat16;
+}
+
+void seal_packed(std::span<std::byte> target) {
+  std::memcpy(target.data(), kMagic.data(), sizeof(kMagic));
+  std::memcpy(&target[offsetof(Header, version)], &kVersion, sizeof(kVersion));
+  const uint64_t checksum = checksum_of(target);
+  std::memcpy(&target[offsetof(Header, checksum)], &checksum, sizeof(checksum));
+}
+
+void store_weights(std::span<float> weights, ElementType storage, const KernelSet& kernels,
+                   std::byte* target) {
+  // A weight that is finite must stay so. These round to the half types' infinities.
+  const float bound = storage == ElementType::Float16    ? 65520.0F
+                      : storage == ElementType::BFloat16 ? 0x1.ffp127F
+                                                         : INFINITY;
+  for (const float weight : weights) {
+    if (std::abs(weight) >= bound && std::isfinite(weight)) {
+      reject("each weight must fit the type in `weights`, got ", weight, "; use a wider one");
+    }
+  }
+  kernels.single.store({View{target, storage, 0, 0, 1}, &kOnlyRow, 1, 0, false, std::ssize(weights),
+                        weights.data(), 0, kernels.single.lanes});
+}
+
+void check_packed_version(std::span<const std::byte> bytes) {
+  header_of(bytes);
+}
+
+void check_packed_size(std::span<const std::byte> bytes, int64_t expected) {
   if (std::ssize(bytes) != expected) {
     reject("packed is truncated or damaged: its header calls for ", expected, " bytes, got ",
            bytes.size());
   }
-  return packed;
 }
 
 void check_packed_sum(std::span<const std::byte> bytes) {

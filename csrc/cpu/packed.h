@@ -41,7 +41,20 @@ void write_packed(const Problem& problem, ElementType storage, const KernelSet& 
 
 // Quick, and enough to keep every kernel inside the bytes. Throws ArgumentError.
 PackedLayer read_packed(std::span<const std::byte> bytes, const KernelSet& kernels);
-// Reads every byte of what read_packed has accepted. Throws ArgumentError.
+
+// What the feedforward layers share of the format: all but the header from its kind to its
+// checksum.
+inline constexpr int64_t kPackedKindOffset = 12;
+inline constexpr int64_t kPackedHeaderBytes = 128;
+bool is_storage(ElementType type);
+// Writes the name, the version and the checksum.
+void seal_packed(std::span<std::byte> target);
+// These throw ArgumentError.
+void store_weights(std::span<float> weights, ElementType storage, const KernelSet& kernels,
+                   std::byte* target);
+void check_packed_version(std::span<const std::byte> bytes);
+void check_packed_size(std::span<const std::byte> bytes, int64_t expected);
+// Reads every byte, once the size has been checked.
 void check_packed_sum(std::span<const std::byte> bytes);
 
 }  // namespace onnxrnn::cpu

@@ -120,16 +120,21 @@ Tensors fused_forward(const Call& call, const Namer& name_of, at::Tensor* record
   return results;
 }
 
-at::Tensor pack_weights(const Call& call, const Namer& name_of, at::ScalarType storage) {
-  if (storage != at::kFloat && storage != at::kHalf && storage != at::kBFloat16) {
-    reject("weights must be float32, float16 or bfloat16, got ", c10::getDtypeNames(storage).first);
+cpu::ElementType storage_type(at::ScalarType weights) {
+  if (weights != at::kFloat && weights != at::kHalf && weights != at::kBFloat16) {
+    reject("weights must be float32, float16 or bfloat16, got ", c10::getDtypeNames(weights).first);
   }
+  return element_type(weights);
+}
+
+at::Tensor pack_weights(const Call& call, const Namer& name_of, at::ScalarType weights) {
+  const cpu::ElementType storage = storage_type(weights);
   const Binding binding(call, name_of);
   if (call.input(kX).scalar_type() != at::kFloat) reject("only float32 tensors can be packed");
-  const int64_t size = cpu::packed_size(binding.problem, element_type(storage), torch_kernels());
+  const int64_t size = cpu::packed_size(binding.problem, storage, torch_kernels());
   at::Tensor packed = uninitialised({size}, at::kByte);
   cpu::write_packed(
-      binding.problem, element_type(storage), torch_kernels(),
+      binding.problem, storage, torch_kernels(),
       {static_cast<std::byte*>(packed.mutable_data_ptr()), static_cast<size_t>(size)});
   return packed;
 }

@@ -10,8 +10,10 @@ namespace onnxrnn::ops {
 // When `records` is not null, it receives what fused_backward needs.
 Tensors fused_forward(const Call& call, const Namer& name_of, at::Tensor* records = nullptr);
 
+// Throws ArgumentError.
+cpu::ElementType storage_type(at::ScalarType weights);
 // The call's weights and attributes in the packed format.
-at::Tensor pack_weights(const Call& call, const Namer& name_of, at::ScalarType storage);
+at::Tensor pack_weights(const Call& call, const Namer& name_of, at::ScalarType weights);
 Tensors packed_forward(const Call& call, const Namer& name_of, const cpu::PackedLayer& packed,
                        bool last_first);
 

@@ -1,15 +1,17 @@
 // The operators that pack a layer's weights, and those that run on packed ones. All are private,
 // but users' files hold the latter: add an argument only at the end, with a default.
 
+#include "ops/packed.h"
+
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include <unordered_map>
 
 #include "cpu/packed.h"
+#include "feedforward/layer.h"
 #include "ops/autocast.h"
 #include "ops/fused.h"
 #include "ops/machine.h"
-#include "ops/registration.h"
 #include "ops/route.h"
 
 namespace onnxrnn::ops {
@@ -68,12 +70,7 @@ Call parse(Arguments arguments) {
   }
   call.unwanted[kY] = !arguments[kSequencesArgument].toBool();
 
-  const Tensor& x = call.input(kX);
-  if (x.defined() && x.scalar_type() != at::kFloat) {
-    reject("X must have dtype float32, whatever the weights are stored as, got ",
-           c10::getDtypeNames(x.scalar_type()).first,
-           ": call .float() on it, or use the layer that was not packed");
-  }
+  check_packed_input(call.input(kX));
   return call;
 }
 
@@ -85,55 +82,11 @@ constexpr std::array<Definition, 2> kRunning{{
     {"_packed_rnn", kParameters, "Tensor Y, Tensor Y_h", parse<CellKind::Rnn>},  // a GRU too
 }};
 
-// The checksum takes as long as a step, so a thread checks a tensor only when it first meets it, or
-// after PyTorch has written to it. Returns whether this is an odd call on the tensor.
-bool meet(const Tensor& packed, std::span<const std::byte> bytes) {
-  struct Met {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-    uint32_t version;
-    bool odd;
-  };
-  thread_local std::unordered_map<const void*, Met> met;
-  thread_local size_t prune_at = 0;
-  const uint32_t version = packed.is_inference() ? 0 : packed._version();
-  const auto found = met.find(bytes.data());
-  if (found != met.end() && found->second.version == version &&
-      found->second.storage._unsafe_get_target() == packed.storage().unsafeGetStorageImpl()) {
-    return found->second.odd = !found->second.odd;
-  }
-  cpu::check_packed_sum(bytes);
-  if (met.size() >= prune_at) {
-    std::erase_if(met, [](const auto& entry) { return entry.second.storage.expired(); });
-    prune_at = 2 * met.size() + 16;
-  }
-  met.insert_or_assign(bytes.data(), Met{packed.storage().getWeakStorageImpl(), version, false});
-  return false;
-}
-
-std::span<const std::byte> bytes_of(const Tensor& packed) {
-  if (!packed.defined() || packed.scalar_type() != at::kByte || packed.layout() != at::kStrided ||
-      packed.is_nested() || packed.dim() != 1 || !packed.is_contiguous() || !packed.is_cpu()) {
-    reject(
-        "packed must be a contiguous uint8 vector on the CPU, from onnxrnn.prepack or "
-        "onnxrnn.freeze, got a ",
-        packed.toString());
-  }
-  return {static_cast<const std::byte*>(packed.const_data_ptr()),
-          static_cast<size_t>(packed.numel())};
-}
-
-void run_kernel(const Invocation& invocation) {
-  Call call = invocation.parse();
+Tensors run_packed(Call call, const Namer& name_of) {
   auto& claimed = *call.packed;  // NOLINT(bugprone-unchecked-optional-access): parse sets it
-  const Tensor& given = call.arguments[kPackedArgument].toTensor();
-  std::span<const std::byte> bytes = bytes_of(given);
-  cpu::PackedLayer packed = cpu::read_packed(bytes, torch_kernels());
-  const bool last_first = meet(given, bytes);
-  Tensor aligned;  // a file that is mapped into memory may hold it anywhere
-  if (reinterpret_cast<uintptr_t>(bytes.data()) % alignof(float) != 0) {
-    aligned = given.clone();
-    packed = cpu::read_packed(bytes_of(aligned), torch_kernels());
-  }
+  const PackedBytes bytes(call.arguments[kPackedArgument].toTensor());
+  const cpu::PackedLayer packed = cpu::read_packed(bytes.span(), torch_kernels());
+  const bool last_first = bytes.meet();
   if (is_lstm(packed.layer.cell) != is_lstm(call.layer.cell) ||
       packed.layer.directions() != call.layer.directions() ||
       packed.sizes.hidden != claimed.hidden || packed.sizes.output != claimed.output) {
@@ -143,7 +96,27 @@ void run_kernel(const Invocation& invocation) {
   }
   call.layer = packed.layer;
   claimed.input = packed.sizes.input;
-  invocation.finish(packed_forward(call, invocation.namer(), packed, last_first));
+  return packed_forward(call, name_of, packed, last_first);
+}
+
+void run_kernel(const Invocation& invocation) {
+  invocation.finish(run_packed(invocation.parse(), invocation.namer()));
+}
+
+int32_t run_for_package(const Definition& definition, std::initializer_list<c10::IValue> arguments,
+                        std::initializer_list<Tensor**> handles) {
+  const Namer name_of = [&](int index) {
+    return find_operator(definition.name).schema().arguments()[index].name();
+  };
+  Tensors results = reporting_as(definition.name,
+                                 [&] { return run_packed(definition.parse(arguments), name_of); });
+  for (size_t index = 0; Tensor** const handle : handles)
+    hand_over(std::move(results[index++]), handle);
+  return 0;
+}
+
+c10::IValue optional(Tensor** tensor) {
+  return tensor == nullptr ? c10::IValue() : c10::IValue(**tensor);
 }
 
 void autograd_kernel(const Invocation& invocation) {
@@ -160,8 +133,7 @@ void autograd_kernel(const Invocation& invocation) {
 // The layer before may have run in half precision.
 void autocast_kernel(const Invocation& invocation) {
   const NoAutocast no_autocast;
-  for (const int index : {kXArgument, kHArgument, kCArgument}) {
-    c10::IValue& argument = torch::jit::peek(invocation.stack, index, invocation.count());
+  for (c10::IValue& argument : std::span(invocation.stack).last(invocation.count())) {
     if (is_tensor(argument) && c10::isReducedFloatingType(argument.toTensor().scalar_type())) {
       argument = argument.toTensor().to(at::kFloat);
     }
@@ -187,25 +159,87 @@ void pack_kernel(const Invocation& invocation) {
 // Returns the name of the type that the weights are stored in.
 std::string check_packed(const Tensor& packed) {
   return reporting_as("_check_packed", [&] {
-    const auto type = cpu::read_packed(bytes_of(packed), torch_kernels()).sections.layouts[0].type;
-    cpu::check_packed_sum(bytes_of(packed));
+    const PackedBytes bytes(packed);
+    const auto type =
+        feedforward::is_feedforward(bytes.span())
+            ? feedforward::read_packed(bytes.span()).storage
+            : cpu::read_packed(bytes.span(), torch_kernels()).sections.layouts[0].type;
+    cpu::check_packed_sum(bytes.span());
     return std::array{"float32", "float64", "float16", "bfloat16"}[static_cast<int>(type)];
   });
 }
 
-void register_running(torch::Library& library, Kernel kernel) {
-  for (const Definition& definition : kRunning) {
-    register_kernel(library, std::string(definition.name), definition, kernel, 0);
+}  // namespace
+
+PackedBytes::PackedBytes(const Tensor& packed) : packed_(packed) {
+  if (!packed.defined() || packed.scalar_type() != at::kByte || packed.layout() != at::kStrided ||
+      packed.is_nested() || packed.dim() != 1 || !packed.is_contiguous() || !packed.is_cpu()) {
+    reject(
+        "packed must be a contiguous uint8 vector on the CPU, from onnxrnn.prepack or "
+        "onnxrnn.freeze, got a ",
+        packed.toString());
+  }
+  const void* data = packed.const_data_ptr();
+  if (reinterpret_cast<uintptr_t>(data) % alignof(float) != 0) {
+    aligned_ = packed.clone();
+    data = aligned_.const_data_ptr();
+  }
+  span_ = {static_cast<const std::byte*>(data), static_cast<size_t>(packed.numel())};
+}
+
+// The checksum takes as long as a step, so a thread checks a tensor only when it first meets it, or
+// after PyTorch has written to it.
+bool PackedBytes::meet() const {
+  struct Met {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    uint32_t version;
+    bool odd;
+  };
+  thread_local std::unordered_map<const void*, Met> met;
+  thread_local size_t prune_at = 0;
+  const uint32_t version = packed_.is_inference() ? 0 : packed_._version();
+  const auto found = met.find(packed_.const_data_ptr());
+  if (found != met.end() && found->second.version == version &&
+      found->second.storage._unsafe_get_target() == packed_.storage().unsafeGetStorageImpl()) {
+    return found->second.odd = !found->second.odd;
+  }
+  cpu::check_packed_sum(span_);
+  if (met.size() >= prune_at) {
+    std::erase_if(met, [](const auto& entry) { return entry.second.storage.expired(); });
+    prune_at = 2 * met.size() + 16;
+  }
+  met.insert_or_assign(packed_.const_data_ptr(),
+                       Met{packed_.storage().getWeakStorageImpl(), version, false});
+  return false;
+}
+
+void check_packed_input(const Tensor& x) {
+  if (!x.defined()) reject("X must be a tensor, got None");
+  if (x.scalar_type() != at::kFloat) {
+    reject("X must have dtype float32, whatever the weights are stored as, got ",
+           c10::getDtypeNames(x.scalar_type()).first,
+           ": call .float() on it, or use the layer that was not packed");
   }
 }
 
-}  // namespace
+void define_packed(torch::Library& library, const Definition& definition, Kernel cpu, Kernel meta) {
+  using enum c10::DispatchKey;
+  const std::string name(definition.name);
+  // The kernels read any strides, so Inductor need not copy an input.
+  library.def(c10::str(name, "(", definition.parameters, ") -> (", definition.results, ")").c_str(),
+              {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+  for (const auto& [key, kernel] : {std::pair{CPU, cpu},
+                                    {Meta, meta},
+                                    {Autograd, autograd_kernel},
+                                    {AutocastCPU, autocast_kernel},
+                                    {CompositeExplicitAutograd, other_device_kernel}}) {
+    library.impl(name.c_str(), torch::dispatch(key, boxed(definition, kernel, 0)));
+  }
+}
 
 TORCH_LIBRARY_FRAGMENT(onnxrnn, library) {
   for (const Definition& definition : kRunning) {
-    library.def(
-        c10::str(definition.name, "(", kParameters, ") -> (", definition.results, ")").c_str(),
-        {at::Tag::pt2_compliant_tag});
+    define_packed(library, definition, run_kernel, meta_kernel);
   }
   for (const std::string_view name : kPackable) {
     const Definition& definition = definition_named(name);
@@ -217,26 +251,29 @@ TORCH_LIBRARY_FRAGMENT(onnxrnn, library) {
 }
 
 TORCH_LIBRARY_IMPL(onnxrnn, CPU, library) {
-  register_running(library, run_kernel);
   for (const std::string_view name : kPackable) {
     register_kernel(library, c10::str("_pack_", name), definition_named(name), pack_kernel, 1);
   }
 }
 
-TORCH_LIBRARY_IMPL(onnxrnn, Meta, library) {
-  register_running(library, meta_kernel);
+ONNXRNN_SHIM aoti_torch_cpu__packed_lstm(Tensor* x, Tensor** lengths, Tensor** h, Tensor** c,
+                                         Tensor* packed, int64_t hidden, int64_t output,
+                                         int64_t directions, int64_t layout, int32_t sequences,
+                                         Tensor** y, Tensor** y_h, Tensor** y_c) {
+  return run_for_package(kRunning[0],
+                         {*x, optional(lengths), optional(h), optional(c), *packed, hidden, output,
+                          directions, layout, sequences != 0},
+                         {y, y_h, y_c});
 }
 
-TORCH_LIBRARY_IMPL(onnxrnn, Autograd, library) {
-  register_running(library, autograd_kernel);
-}
-
-TORCH_LIBRARY_IMPL(onnxrnn, AutocastCPU, library) {
-  register_running(library, autocast_kernel);
-}
-
-TORCH_LIBRARY_IMPL(onnxrnn, CompositeExplicitAutograd, library) {
-  register_running(library, other_device_kernel);
+ONNXRNN_SHIM aoti_torch_cpu__packed_rnn(Tensor* x, Tensor** lengths, Tensor** h, Tensor** c,
+                                        Tensor* packed, int64_t hidden, int64_t output,
+                                        int64_t directions, int64_t layout, int32_t sequences,
+                                        Tensor** y, Tensor** y_h) {
+  return run_for_package(kRunning[1],
+                         {*x, optional(lengths), optional(h), optional(c), *packed, hidden, output,
+                          directions, layout, sequences != 0},
+                         {y, y_h});
 }
 
 }  // namespace onnxrnn::ops

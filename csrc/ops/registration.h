@@ -97,10 +97,14 @@ class BoxedKernel : public c10::OperatorKernel {
   size_t skipped_;
 };
 
+inline torch::CppFunction boxed(const Definition& definition, Kernel kernel, size_t skipped) {
+  return torch::CppFunction::makeFromBoxedFunctor(
+      std::make_unique<BoxedKernel>(definition, kernel, skipped));
+}
+
 inline void register_kernel(torch::Library& library, const std::string& name,
                             const Definition& definition, Kernel kernel, size_t skipped) {
-  library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                 std::make_unique<BoxedKernel>(definition, kernel, skipped)));
+  library.impl(name.c_str(), boxed(definition, kernel, skipped));
 }
 
 inline void register_kernels(torch::Library& library, Kernel forward, Kernel backward = nullptr) {

@@ -24,6 +24,14 @@ bool push_plain(torch::jit::Stack& stack, PyObject* value, const c10::Type& type
     stack.emplace_back(py::handle(value).cast<int64_t>());
   } else if (type.kind() == c10::TypeKind::StringType && PyUnicode_CheckExact(value)) {
     stack.emplace_back(py::handle(value).cast<std::string>());
+  } else if (type == *c10::ListType::ofInts() && PyList_CheckExact(value)) {
+    c10::List<int64_t> numbers;
+    numbers.reserve(PyList_GET_SIZE(value));
+    for (const py::handle number : py::reinterpret_borrow<py::list>(value)) {
+      if (!PyLong_CheckExact(number.ptr())) return false;
+      numbers.push_back(number.cast<int64_t>());
+    }
+    stack.emplace_back(std::move(numbers));
   } else {
     return false;
   }
@@ -50,7 +58,7 @@ py::object call(const c10::OperatorHandle& op, const py::object& overload, const
     if (result == nullptr) throw py::error_already_set();
     PyTuple_SET_ITEM(results.ptr(), i, result);
   }
-  return results;
+  return stack.size() == 1 ? py::object(results[0]) : std::move(results);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 

@@ -110,6 +110,11 @@ ONNXRNN_INLINE auto read_some(const typename Element::Stored* source, int64_t st
   if constexpr (std::is_same_v<Element, Native<float>>) {
     if (stride == 1) return Vec<float>(_mm512_maskz_loadu_ps((1U << count) - 1, source));
   }
+#elif defined(__AVX2__) && ONNXRNN_VECTOR_BYTES == 32
+  if constexpr (std::is_same_v<Element, Native<float>>) {
+    const auto mask = bits_as<__m256i>(first_lanes<float>(count));
+    if (stride == 1) return Vec<float>(_mm256_maskload_ps(source, mask));
+  }
 #endif
   std::array<typename Element::Stored, kCount> elements{};
   if (stride == 1) {

@@ -47,11 +47,14 @@ constexpr Kernels<T> kernels() noexcept {
 
 }  // namespace
 
+extern const feedforward::Kernels kFeedforward;
+
 extern constinit const KernelSet kKernels{
     ONNXRNN_ISA_NAME,
     kernels<float>(),
     kernels<double>(),
     {tiny_kernels<RnnCell>(), tiny_kernels<GruCell>(), tiny_kernels<GruLinearBeforeResetCell>(),
-     tiny_kernels<LstmCell<false>>()}};
+     tiny_kernels<LstmCell<false>>()},
+    &kFeedforward};
 
 }  // namespace onnxrnn::cpu::ONNXRNN_ISA

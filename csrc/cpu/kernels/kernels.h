@@ -9,6 +9,10 @@
 #include "core/layer.h"
 #include "cpu/kernels/cell_spec.h"
 
+namespace onnxrnn::feedforward {
+struct Kernels;
+}
+
 namespace onnxrnn::cpu {
 
 // Packed weights hold these numbers.
@@ -92,6 +96,7 @@ struct Row {
   int64_t index;
   int64_t length;
 };
+inline constexpr Row kOnlyRow{0, 1};
 
 // Moves one step of some sequences between the caller's memory and a buffer of whole vectors.
 template <class T>
@@ -222,6 +227,7 @@ struct KernelSet {
   Kernels<float> single;
   Kernels<double> wide;
   std::array<TinyKernels, 4> tiny;  // for the first four of CellKind
+  const feedforward::Kernels* feedforward;
 };
 
 }  // namespace onnxrnn::cpu

@@ -1,0 +1,44 @@
+#pragma once
+
+// What the operators on packed weights share.
+
+#include <cstddef>
+#include <span>
+
+#include "ops/registration.h"
+
+// A C function that AOTInductor's code calls in place of an operator, without the dispatcher.
+// Users' packages hold its name and parameters. A tensor's handle is a pointer to it, and the
+// package catches what is thrown.
+#define ONNXRNN_SHIM extern "C" [[gnu::visibility("default")]] int32_t
+
+namespace onnxrnn::ops {
+
+// Gives a result to the package that called a shim, which then owns it.
+inline void hand_over(at::Tensor result, at::Tensor** handle) {
+  *handle = std::make_unique<at::Tensor>(std::move(result)).release();
+}
+
+// The bytes of the argument `packed`. Throws ArgumentError.
+class PackedBytes {
+ public:
+  explicit PackedBytes(const at::Tensor& packed);
+
+  std::span<const std::byte> span() const { return span_; }
+  // Checks the sum of bytes whose header has been read. Returns whether this is an odd call on
+  // them.
+  bool meet() const;
+
+ private:
+  const at::Tensor& packed_;
+  at::Tensor aligned_;  // a file that is mapped into memory may hold them anywhere
+  std::span<const std::byte> span_;
+};
+
+// Throws ArgumentError.
+void check_packed_input(const at::Tensor& x);
+
+// Defines an operator that runs in float32 on the CPU, and refuses gradients and other devices.
+void define_packed(torch::Library& library, const Definition& definition, Kernel cpu, Kernel meta);
+
+}  // namespace onnxrnn::ops
