@@ -1,4 +1,4 @@
-"""Times whole models: stock onnx2fx, our three forms and ONNX Runtime, on one thread.
+"""Times whole frozen models in each form beside ONNX Runtime, on one thread.
 
 Each form's outputs are compared with ONNX Runtime's before it is timed. AOTInductor packages take
 minutes to compile, so they are kept in --cache.
@@ -6,6 +6,7 @@ minutes to compile, so they are kept in --cache.
 
 import argparse
 import hashlib
+import json
 import statistics
 import sys
 import warnings
@@ -13,7 +14,6 @@ from functools import partial
 from pathlib import Path
 
 import onnx
-import onnx2fx
 import torch
 
 import onnxrnn
@@ -21,109 +21,98 @@ from onnxrnn._cli.bench import measure
 from onnxrnn.models._read.signature import Signature
 from onnxrnn.models._verify.reference import Reference
 from onnxrnn.models._verify.traits import Traits
+from timing import Report, microseconds
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-
-# For each model: the work of one call, and the shapes of the inputs that the model leaves free.
-WORKLOADS = {
-    "silero_vad": ("32 ms of audio", {"input": (1, 576), "state": (2, 1, 128)}),
-    "dtln_1": ("one frame", {}),
-    "gtcrn": ("one frame", {}),
-    "plc_nsnetv2": ("100 frames", {"input": (100, 1, 805), "h01": (1, 1, 134), "h02": (1, 1, 100)}),
-    "ppocr_en_rec": ("a 32 x 320 image", {"x": (1, 3, 32, 320)}),
-    "cntk_rnn": ("100 steps", {"Input8931": (100, 1, 2)}),
+GROUPS = {
+    "One frame": ("silero_vad", "dtln_1", "gtcrn", "fastenhancer_t", "ulunas", "bsrnn_xxt"),
+    "Sequences": ("plc_nsnetv2", "ppocr_en_rec", "beatnet", "dfn3_enc", "pyannote_seg3"),
 }
-CONSTANTS = {"silero_vad": {"sr": 16000}}
-STOCK, RUNTIME = "Stock onnx2fx", "ONNX Runtime"
-OURS = ("Eager", "TorchScript", "AOTInductor")
+FORMS = ("Eager", "TorchScript", "AOTInductor")
+RUNTIME = "ONNX Runtime"
 
 
-def compile_ahead_of_time(module, inputs, path, cache):
-    identity = path.read_bytes() + f"{torch.__version__}{module.code}".encode()
-    package = cache / f"{path.stem}-{hashlib.sha256(identity).hexdigest()[:16]}.pt2"
-    if not package.exists():
-        print(f"Compiling {path.stem} with AOTInductor...", file=sys.stderr)
-        cache.mkdir(parents=True, exist_ok=True)
-        draft = package.with_suffix(".draft.pt2")
-        with torch.no_grad():
-            torch._inductor.aoti_compile_and_package(
-                torch.export.export(module, inputs),
-                package_path=str(draft),
-                inductor_configs={"freezing": True},
-            )
-        draft.replace(package)
-    return torch._inductor.aoti_load_package(str(package), run_single_threaded=True)
-
-
-def calls_for(path, options):
-    """A call without arguments for each way to run the model."""
-    constants, shapes = CONSTANTS.get(path.stem), WORKLOADS[path.stem][1]
-    signature = Signature.read(onnx.load(path).graph, constants, shapes)
+def workload(data, name):
+    """The model's path, its entry in inputs.json, and seeded inputs of the entry's first sizes."""
+    entry = json.loads((data / "zoo" / "inputs.json").read_text())[name]
     torch.manual_seed(0)
-    named = {port.name: torch.rand(port.shape) for port in signature.inputs}
-    inputs = tuple(named.values())
+    inputs = {
+        key: torch.randn(how["shape"]) * float(how["fill"].removeprefix("normal*"))
+        for key, how in entry["runs"][0].items()
+    }
+    return next(data.glob(f"*/{name}.onnx")), entry, inputs
 
-    module = onnxrnn.convert(path, constants=constants, input_shapes=shapes)
-    stock = onnx2fx.convert(str(path))
-    forms = {STOCK: lambda *given: stock(*given, *signature.constants.values()), "Eager": module}
+
+def onnx_runtime(path, constants, inputs):
+    graph = onnx.load(path).graph
+    signature = Signature.read(graph, constants, None)
+    reference = Reference(path, signature, Traits.read(graph), threads=1, as_shipped=True)
+    return reference.in_this_process(inputs)
+
+
+def compiled(module, inputs, name, cache):
+    identity = hashlib.sha256(f"{torch.__version__}{module.code}".encode())
+    for tensor in module.buffers():
+        identity.update(tensor.numpy())
+    package = cache / f"{name}-{identity.hexdigest()[:16]}.pt2"
+    if not package.exists():
+        print(f"Compiling {name} with AOTInductor...", file=sys.stderr)
+        cache.mkdir(parents=True, exist_ok=True)
+        onnxrnn.to_aoti(module, inputs, package)
+    return onnxrnn.load(package)
+
+
+def calls_for(name, options):
+    """A call without arguments for each way to run the model."""
+    path, entry, named = workload(options.data, name)
+    constants, inputs = entry.get("constants"), tuple(named.values())
+    module = onnxrnn.freeze(onnxrnn.convert(path, constants=constants))
+    forms = {"Eager": module}
     if hasattr(torch.jit, "script"):
         forms["TorchScript"] = torch.jit.freeze(onnxrnn.to_torchscript(module, inputs))
     if not options.no_aoti:
-        forms["AOTInductor"] = compile_ahead_of_time(module, inputs, path, options.cache)
-    for name in forms.keys() - {STOCK}:
-        report = onnxrnn.verify(path, forms[name], inputs, constants=constants)
-        if not report:
-            sys.exit(f"{path.stem}, {name}: {report}")
-
-    reference = Reference(
-        path, signature, Traits.read(onnx.load(path).graph), threads=1, as_shipped=True
-    )
-    calls = {name: partial(form, *inputs) for name, form in forms.items()}
-    return calls | {RUNTIME: reference.in_this_process(named)}
-
-
-def as_table(times):
-    forms = [STOCK, *OURS, RUNTIME]
-    header = ["Model", "One call", *forms, "Stock / our best", "Our best / ONNX Runtime"]
-    rows, ratios = [header, ["---"] * 2 + ["---:"] * (len(header) - 2)], []
-    for model, seconds in times.items():
-        best = min(seconds[form] for form in OURS if form in seconds)
-        ratios.append((seconds[STOCK] / best, best / seconds[RUNTIME]))
-        cells = [f"{seconds[form] * 1e6:,.0f}" if form in seconds else "" for form in forms]
-        rows.append([model, WORKLOADS[model][0], *cells, *as_ratios(*ratios[-1])])
-    means = map(statistics.geometric_mean, zip(*ratios, strict=True))
-    rows.append(["Geometric mean", *[""] * (1 + len(forms)), *as_ratios(*means)])
-    return "Microseconds for one call.\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
-def as_ratios(gain, gap):
-    return f"{gain:.1f}x", f"{gap:.2f}x"
+        forms["AOTInductor"] = compiled(module, inputs, name, options.cache)
+    for form, run in forms.items():
+        if not (report := onnxrnn.verify(path, run, inputs, constants=constants)):
+            sys.exit(f"{name}, {form}: {report}")
+    calls = {form: partial(run, *inputs) for form, run in forms.items()}
+    return {RUNTIME: onnx_runtime(path, constants, named)} | calls
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(WORKLOADS)}")
-    parser.add_argument("--models", type=Path, default=REPOSITORY.parent / "shared" / "models")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
+    parser.add_argument("--data", type=Path, default=REPOSITORY.parent / "shared")
     parser.add_argument("--cache", type=Path, default=REPOSITORY / "build" / "aoti")
     parser.add_argument("--no-aoti", action="store_true", help="leave out AOTInductor")
     parser.add_argument("--compile-only", action="store_true", help="fill the cache, time nothing")
-    parser.add_argument("--output", type=Path, help="also write the Markdown table here")
+    parser.add_argument("--rounds", type=int, default=30, help="turns for each contender")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
-    if unknown := set(options.names) - set(WORKLOADS):
+    if unknown := set(options.names).difference(*GROUPS.values()):
         parser.error(f"unknown models: {sorted(unknown)}")
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)
 
-    times = {}
-    for name in options.names or WORKLOADS:
-        print(f"{name}...", file=sys.stderr)
-        calls = calls_for(options.models / f"{name}.onnx", options)
-        if not options.compile_only:
-            times[name] = measure(calls)
-    if times:
-        print(table := as_table(times), end="")
-        if options.output:
-            options.output.write_text(table)
+    report = Report(options.output, "models")
+    for group, names in GROUPS.items():
+        calls = {n: calls_for(n, options) for n in names if n in (options.names or names)}
+        if options.compile_only or not calls:
+            continue
+        forms = [form for form in FORMS if form in next(iter(calls.values()))]
+        title = f"{group}: the median speed-up, and in brackets the 99th percentile's time"
+        report.table(title, ["Model", RUNTIME, *forms])
+        speedups = {form: [] for form in forms}
+        for name, contenders in calls.items():
+            timings = measure(contenders, options.rounds)
+            cells = {RUNTIME: microseconds(timings[RUNTIME].median)}
+            for form in forms:
+                speedups[form].append(timings[RUNTIME].median / timings[form].median)
+                cells[form] = f"{speedups[form][-1]:.2f}x"
+            tails = {key: microseconds(timing.percentile_99) for key, timing in timings.items()}
+            report.row([name, *(f"{cell} ({tails[key]})" for key, cell in cells.items())])
+        means = (f"**{statistics.geometric_mean(each):.2f}x**" for each in speedups.values())
+        report.row(["**Geometric mean**", "", *means])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Streams audio through Silero VAD on onnxrnn's operators, beside stock onnx2fx and ONNX Runtime.
+"""Streams audio through Silero VAD in onnxrnn, beside ONNX Runtime and stock onnx2fx.
 
 Needs `pip install onnxruntime soundfile soxr` and `pip install --no-deps silero-vad==6.2.3`.
 """
@@ -8,7 +8,6 @@ import importlib.util
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -113,20 +112,16 @@ def generate_audio() -> np.ndarray:
     return (audio + 0.001 * rng.standard_normal(audio.size)).astype(np.float32)
 
 
-def save_and_reload(model: Path) -> torch.nn.Module:
-    """The whole model through `onnxrnn.convert`, a TorchScript file, and back."""
-    module = onnxrnn.convert(
-        model, constants={"sr": RATE}, input_shapes={"input": ("batch", CONTEXT + FRAME)}
-    )
+def compile_model(model: Path) -> Callable:
+    """The fastest form: the whole model, frozen and compiled by AOTInductor."""
+    module = onnxrnn.convert(model, constants={"sr": RATE})
     example = torch.zeros(1, CONTEXT + FRAME), torch.zeros(STATE_SHAPE)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* is deprecated")
-        path = Path(folder, "silero_vad.pt")
-        torch.jit.save(onnxrnn.to_torchscript(module, example), path)
-        return torch.jit.freeze(torch.jit.load(path))
+    with tempfile.TemporaryDirectory() as folder:
+        onnxrnn.to_aoti(module, example, path := Path(folder, "silero_vad.pt2"))
+        return onnxrnn.load(path)
 
 
-def torch_step(module: torch.nn.Module, takes_rate: bool = True) -> Step:
+def torch_step(module: Callable, takes_rate: bool = True) -> Step:
     rate = [torch.tensor(RATE)] if takes_rate else []
 
     def step(audio: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -145,8 +140,8 @@ def ort_step(model: Path) -> Step:
 
 
 @torch.inference_mode()
-def stream(step: Step, audio: np.ndarray) -> tuple[np.ndarray, float]:
-    """Each frame's speech probability, and the median seconds that a frame took."""
+def stream(step: Step, audio: np.ndarray) -> tuple[np.ndarray, list[float]]:
+    """Each frame's speech probability, and the seconds that it took."""
     padded = np.pad(audio, (CONTEXT, -audio.size % FRAME))
     state = np.zeros(STATE_SHAPE, np.float32)
     step(padded[None, : CONTEXT + FRAME], state)  # the first call pays for one-off set-up
@@ -156,7 +151,7 @@ def stream(step: Step, audio: np.ndarray) -> tuple[np.ndarray, float]:
         probability, state = step(padded[None, start : start + CONTEXT + FRAME], state)
         seconds.append(time.perf_counter() - began)
         probabilities.append(probability.item())
-    return np.array(probabilities), float(np.median(seconds))
+    return np.array(probabilities), seconds
 
 
 def find_segments(probabilities: np.ndarray, duration: float) -> list[tuple[float, float]]:
@@ -185,31 +180,26 @@ def run_demo(wav: Path | None) -> None:
     ours = onnx2fx.convert(str(model))
     onnxrnn.importers.onnx2fx.unregister()
 
-    probabilities, our_time = stream(torch_step(ours), audio)
-    _, stock_time = stream(torch_step(stock), audio)
-    ort_probabilities, ort_time = stream(ort_step(model), audio)
+    print("Compiling with AOTInductor, which takes up to a minute or two...", flush=True)
+    steps = {
+        "onnxrnn, compiled": torch_step(compile_model(model), takes_rate=False),
+        "ONNX Runtime": ort_step(model),
+        "onnx2fx with onnxrnn": torch_step(ours),
+        "stock onnx2fx": torch_step(stock),
+    }
+    results = {name: stream(step, audio) for name, step in steps.items()}
+    probabilities, expected = results["onnxrnn, compiled"][0], results["ONNX Runtime"][0]
 
     segments = find_segments(probabilities, duration)
     print("\nSpeech segments:" if segments else "\nNo speech found.")
     for start, end in segments:
         print(f"  {start:6.2f} s to {end:6.2f} s")
-    difference = np.abs(probabilities - ort_probabilities).max()
+    difference = max(np.abs(each - expected).max() for each, _ in results.values())
     print(f"\nLargest difference from ONNX Runtime: {difference:.1e}")
-    times = {
-        "onnx2fx with onnxrnn": our_time,
-        "stock onnx2fx": stock_time,
-        "ONNX Runtime": ort_time,
-    }
-    if hasattr(torch.jit, "script"):
-        step = torch_step(save_and_reload(model), takes_rate=False)
-        probabilities, times["onnxrnn TorchScript"] = stream(step, audio)
-        difference = np.abs(probabilities - ort_probabilities).max()
-        print(f"Converted whole, saved as TorchScript and reloaded: {difference:.1e}")
-    else:
-        print(f"Not saved as TorchScript, which torch {torch.__version__} no longer has.")
-    print(f"\nMedian time per {1000 * FRAME // RATE} ms frame, whole model, one thread:")
-    for name, seconds in times.items():
-        print(f"  {name:22}{seconds * 1e6:6.0f} us")
+    print(f"\nTime per {1000 * FRAME // RATE} ms frame on one thread: median, 99th percentile")
+    for name, (_, seconds) in results.items():
+        median, tail = np.percentile(seconds, [50, 99]) * 1e6
+        print(f"  {name:22}{median:6.0f} us{tail:8.0f} us")
 
 
 def main() -> None:

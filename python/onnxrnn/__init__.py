@@ -11,11 +11,20 @@ from onnxrnn._export import hooks as _export_hooks
 from onnxrnn._export import onnx_translation_table
 from onnxrnn._functional import gru, lstm, rnn
 from onnxrnn._library import build_info, library_path
+from onnxrnn._load import load
 from onnxrnn._packed import prepack
 from onnxrnn.nn._accelerate import accelerate
 
 if _typing.TYPE_CHECKING:
-    from onnxrnn.models import convert, freeze, infer_shapes, to_onnx, to_torchscript, verify
+    from onnxrnn.models import (
+        convert,
+        freeze,
+        infer_shapes,
+        to_aoti,
+        to_onnx,
+        to_torchscript,
+        verify,
+    )
 
 __all__ = [
     "accelerate",
@@ -25,12 +34,14 @@ __all__ = [
     "gru",
     "infer_shapes",
     "library_path",
+    "load",
     "lstm",
     "nd4j",
     "nn",
     "onnx_translation_table",
     "prepack",
     "rnn",
+    "to_aoti",
     "to_onnx",
     "to_torchscript",
     "verify",
@@ -41,7 +52,15 @@ _export_hooks.install()
 
 # Most of these need onnx, so they load on first use.
 _LAZY_PACKAGES = ("importers", "models")
-_MODEL_FUNCTIONS = ("convert", "freeze", "infer_shapes", "to_onnx", "to_torchscript", "verify")
+_MODEL_FUNCTIONS = (
+    "convert",
+    "freeze",
+    "infer_shapes",
+    "to_aoti",
+    "to_onnx",
+    "to_torchscript",
+    "verify",
+)
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -14,7 +14,7 @@ except ModuleNotFoundError as error:
     raise ImportError("onnxrnn's library is not built: run `make setup` in its checkout") from error
 
 
-def _minor_version(version: str) -> str:
+def minor_version(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
@@ -35,8 +35,8 @@ def _installed_source() -> list[str] | None:
 
 
 def _require_same_torch() -> None:
-    built = _minor_version(_built_with.TORCH)
-    if built == _minor_version(torch.__version__):
+    built = minor_version(_built_with.TORCH)
+    if built == minor_version(torch.__version__):
         return
     pip = [sys.executable, "-m", "pip", "install"]
     rebuild = [*pip, "--no-build-isolation", "--no-deps", "--force-reinstall", "--no-cache-dir"]

@@ -59,7 +59,7 @@ def pack_call(op: str, tensors: dict[str, Any], weights: torch.dtype, keywords: 
     packed = pack(op, {}, tensors, weights, keywords)
     directions, _, hidden = tensors["R"].shape
     sizes = hidden, hidden, directions, layout, bool(keywords.get("return_sequences", True))
-    return (PackedLSTM if op == "lstm" else PackedRNN)(packed, *sizes)
+    return (PackedLSTM if op == "lstm" else PackedRNN)(packed, sizes)
 
 
 def pack(
@@ -106,18 +106,11 @@ class Packed(nn.Module):
 
     packed: Tensor
 
-    def __init__(
-        self,
-        packed: Tensor,
-        hidden_size: int,
-        output_size: int,
-        directions: int,
-        layout: int,
-        return_sequences: bool,
-    ) -> None:
+    def __init__(self, packed: Tensor, form: Any) -> None:
+        """`form` is what the operator takes after `packed`."""
         super().__init__()
         self.register_buffer("packed", packed)
-        self.form = (hidden_size, output_size, directions, layout, return_sequences)
+        self.form = form
         self.training = False
 
     def extra_repr(self) -> str:

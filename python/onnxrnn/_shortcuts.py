@@ -10,6 +10,7 @@ from onnxrnn import _C
 _ops = torch.ops.onnxrnn
 packed_lstm = _C.shortcut_to(_ops._packed_lstm.default)
 packed_rnn = _C.shortcut_to(_ops._packed_rnn.default)
+packed_feedforward = _C.shortcut_to(_ops._packed_feedforward.default)
 nn_lstm = _C.shortcut_to(_ops.nn_lstm.default)
 nn_gru = _C.shortcut_to(_ops.nn_gru.default)
 nn_rnn = _C.shortcut_to(_ops.nn_rnn.default)

@@ -40,3 +40,30 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def compiling_once(monkeypatch, tmp_path_factory, worker_id):
+    """AOTInductor is slow, so the tests of one run share the package of one program."""
+    import hashlib
+    import shutil
+
+    import filelock
+
+    from onnxrnn.models._save import aoti
+
+    folder, write_package = tmp_path_factory.getbasetemp(), aoti.write_package
+    folder = folder if worker_id == "master" else folder.parent
+
+    def write_once(module, program, path):
+        code = program.graph_module.print_readable(print_output=False).splitlines()
+        identity = hashlib.sha256(str([line for line in code if "# File" not in line]).encode())
+        for tensor in program.state_dict.values():
+            identity.update(tensor.detach().numpy().tobytes())
+        kept = folder / f"{identity.hexdigest()}.pt2"
+        with filelock.FileLock(kept.with_suffix(".lock")):
+            if not kept.exists():
+                write_package(module, program, kept)
+        shutil.copyfile(kept, path)
+
+    monkeypatch.setattr(aoti, "write_package", write_once)

@@ -13,9 +13,11 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options = (parser := _parser()).parse_args(argv)
+    if options.command == "convert" and options.aot and options.output.suffix != ".pt2":
+        parser.error(f"--aot needs an output that ends in .pt2, got {str(options.output)!r}")
     # Imported here, so that --help and a wrong option do not wait for onnx.
-    from .console import tell
+    from .console import in_short, tell
 
     command = importlib.import_module(f"{__name__}.{options.command}")
     try:
@@ -31,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         if options.traceback:
             raise
-        tell(f"onnxrnn: error: {_in_short(error)}")
+        tell(f"onnxrnn: error: {in_short(error)}")
         return 1
 
 
@@ -41,14 +43,6 @@ def _drop_unwritable_output() -> None:
         sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _in_short(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename is not None:
-        return f"{error.filename}: {error.strerror}"
-    message = str(error).strip() or type(error).__name__
-    first, *rest = message.splitlines()
-    return f"{first} (--traceback shows more)" if rest else first
 
 
 class _Parser(argparse.ArgumentParser):
@@ -96,27 +90,33 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, parents=[common], help=summary, description=summary)
 
     add("inspect", "list the inputs, outputs, recurrent nodes and unsupported operators")
-    convert = add("convert", "write the model as TorchScript or as an exported program")
+    convert = add("convert", "write the model as TorchScript, an exported program or a package")
     convert.add_argument(
         "-o",
         "--output",
         required=True,
         type=_output,
         metavar="OUT",
-        help="a .pt file for TorchScript, or a .pt2 file for torch.export",
+        help="a .pt file for TorchScript, or a .pt2 file for torch.export and --aot",
     )
     convert.add_argument(
         "--no-verify", action="store_true", help="do not compare with ONNX Runtime"
     )
+    convert.add_argument(
+        "--aot", action="store_true", help="freeze, and compile an AOTInductor package: the fastest"
+    )
     bench = add("bench", "time the model in PyTorch and in ONNX Runtime")
     bench.add_argument("--threads", type=_positive, default=1, metavar="N", help="default: 1")
+    bench.add_argument(
+        "--no-aot", action="store_true", help="leave out AOTInductor, which is slow to compile"
+    )
     for command in (convert, bench):
         command.add_argument(
             "--freeze",
             nargs="?",
             const="float32",
             choices=("float32", "float16", "bfloat16"),
-            help="pack the recurrent weights, in float32 unless another type is given",
+            help="pack the weights, in float32 unless another type is given",
         )
     return parser
 

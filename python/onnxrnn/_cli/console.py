@@ -40,6 +40,14 @@ def step(activity: str) -> Iterator[None]:
         done.set()
 
 
+def in_short(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    message = str(error).strip() or type(error).__name__
+    first, *rest = message.splitlines()
+    return f"{first} (--traceback shows more)" if rest else first
+
+
 def _write(line: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)

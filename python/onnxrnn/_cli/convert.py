@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from ..models import to_torchscript
+from .._load import load
+from ..models import to_aoti, to_torchscript
+from ..models._save.aoti import require_compiler
 from ..models._save.files import draft_of, write_archive
-from ..models._save.program import accepts, export_most_general
+from ..models._save.program import accepts, export_most_general, silence
 from ..models._save.torchscript import require_torchscript, without_deprecation_warnings
 from ..models._verify.comparison import compare
 from ..models._verify.reference import Reference
@@ -24,9 +26,13 @@ _SIZE_ONE_TOLERANCE = 1e-2
 
 def run(options: Namespace) -> int:
     output: Path = options.output
-    is_torchscript = output.suffix == ".pt"
-    if is_torchscript:
+    activity, write = "Exporting", _write_program
+    if options.aot:
+        require_compiler()
+        activity, write = "Compiling with AOTInductor", _write_package
+    elif output.suffix == ".pt":
         require_torchscript()
+        activity, write = "Compiling to TorchScript", _write_torchscript
     if not output.parent.is_dir():
         raise FileNotFoundError(f"the output's folder {str(output.parent)!r} does not exist")
     if output.is_dir() or output.resolve() == options.model.resolve():
@@ -36,9 +42,9 @@ def run(options: Namespace) -> int:
 
     # The file takes its name only once it is whole, and has been read back and verified.
     with draft_of(output) as draft:
-        with step("Compiling to TorchScript" if is_torchscript else "Exporting"):
-            write = _write_torchscript if is_torchscript else _write_program
-            reloaded = write(prepared.module, samples, draft)
+        with step(activity):
+            write(prepared.module, samples, draft)
+            reloaded = load(draft)
         if prepared.reference is None:
             with torch.no_grad():
                 for inputs in samples.inputs:
@@ -51,8 +57,7 @@ def run(options: Namespace) -> int:
                 show(line)
             if not report:
                 raise ValueError(f"{output} was not written, as it differs from ONNX Runtime")
-    loader = "torch.jit.load" if is_torchscript else "torch.export.load"
-    show(f"Wrote {output}. Load it with {loader}, after import onnxrnn.")
+    show(f"Wrote {output}. Load it with onnxrnn.load.")
     return 0
 
 
@@ -70,15 +75,19 @@ def _verify(reference: Reference, module: Callable[..., Any], samples: Samples) 
     return Report(usual + compare(reference, module, singles, _SIZE_ONE_TOLERANCE), notes)
 
 
-def _write_torchscript(module: torch.nn.Module, samples: Samples, path: Path) -> Callable[..., Any]:
+def _write_torchscript(module: torch.nn.Module, samples: Samples, path: Path) -> None:
     with without_deprecation_warnings():
         write_archive(torch.jit.save, to_torchscript(module, *samples.for_export()), path)
-        return torch.jit.load(path)
 
 
-def _write_program(module: torch.nn.Module, samples: Samples, path: Path) -> Callable[..., Any]:
+def _write_program(module: torch.nn.Module, samples: Samples, path: Path) -> None:
     groups = samples.inputs, samples.singles.values()
     trials = [[inputs.values() for inputs in group] for group in groups]
     program = export_most_general(module, *samples.for_export(), trials)
     write_archive(torch.export.save, program, path)
-    return torch.export.load(path).module()
+
+
+def _write_package(module: torch.nn.Module, samples: Samples, path: Path) -> None:
+    example, dynamic_shapes = samples.for_export()
+    with silence():
+        to_aoti(module, example, path, dynamic_shapes)

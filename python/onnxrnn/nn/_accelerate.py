@@ -120,7 +120,7 @@ def _obstacle_around(layer: torch.nn.Module, model: torch.nn.Module, *bases: str
 def _code_above(layer: torch.nn.Module, model: torch.nn.Module) -> Iterator[types.CodeType]:
     for owner in model.modules():
         if owner is not layer and layer in owner.modules():
-            yield from _code_behind(type(owner), "forward", set())
+            yield from code_behind(type(owner), "forward", set())
 
 
 def _tests_a_class(code: types.CodeType) -> bool:
@@ -129,7 +129,7 @@ def _tests_a_class(code: types.CodeType) -> bool:
     )
 
 
-def _code_behind(cls: type, method: str, seen: set[str]) -> Iterator[types.CodeType]:
+def code_behind(cls: type, method: str, seen: set[str]) -> Iterator[types.CodeType]:
     """The code of a method, of what is nested in it, and of the other methods that it names."""
     seen.add(method)
     members = [vars(base).get(method) for base in cls.__mro__ if base is not torch.nn.Module]
@@ -143,7 +143,7 @@ def _code_behind(cls: type, method: str, seen: set[str]) -> Iterator[types.CodeT
         pending += filter(inspect.iscode, code.co_consts)
         for name in code.co_names:
             if name not in seen:
-                yield from _code_behind(cls, name, seen)
+                yield from code_behind(cls, name, seen)
 
 
 def _change_class(layer: torch.nn.Module) -> None:

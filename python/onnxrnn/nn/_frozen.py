@@ -28,7 +28,7 @@ def pack_stack(layer: Any, weights: torch.dtype) -> None:
         own = layer._all_weights[index * directions : (index + 1) * directions]
         tensors = {n.replace(f"_l{index}", ""): getattr(layer, n) for names in own for n in names}
         packed = pack(op, absent, tensors, weights, keywords)
-        layers.append((PackedLSTM if is_lstm else PackedRNN)(packed, *form))
+        layers.append((PackedLSTM if is_lstm else PackedRNN)(packed, form))
 
     for name in layer._flat_weights_names:
         del layer._parameters[name]

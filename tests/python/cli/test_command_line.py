@@ -156,13 +156,18 @@ def test_an_undecided_if_gets_a_short_message(command):
     assert all("..." in line for line in errors.splitlines()[:-1])
 
 
-def test_bench(command):
-    status, output, _ = command("bench", "small.onnx", "--shape", "x=10,1,3")
+def test_bench_times_the_forms_that_it_can_make(command):
+    from torch._inductor import config
+
+    with config.patch({"cpp.cxx": (None, "absent++")}):
+        status, output, _ = command("bench", "small.onnx", "--shape", "x=10,1,3")
     assert status == 0
-    assert "x [10, 1, 3]" in output
-    times = {line[:24].strip(): line[24:].split() for line in output.splitlines()[2:]}
-    assert {"onnxrnn, eager", "ONNX Runtime"} <= times.keys()
-    assert all(float(number) > 0 and unit == "ms" for number, unit in times.values())
+    inputs, _, *rows, note = output.splitlines()
+    assert "x [10, 1, 3]" in inputs
+    assert note.startswith("Not timed, AOTInductor: AOTInductor needs a C++ compiler")
+    times = {line[:24].strip(): line[24:].split() for line in rows}
+    assert {"onnxrnn, eager", "onnxrnn, frozen", "ONNX Runtime"} <= times.keys()
+    assert all(0 < float(row[0]) <= float(row[2]) and row[1] == "ms" for row in times.values())
 
 
 @pytest.mark.parametrize(
@@ -174,6 +179,7 @@ def test_bench(command):
         ("bench text.onnx", "another format"),
         ("convert empty.onnx -o out.pt2", "not a complete ONNX model"),
         ("convert small.onnx", "-o/--output"),
+        ("convert small.onnx -o out.pt --aot", "--aot needs an output that ends in .pt2"),
         ("convert small.onnx -o out.bin", "ending in .pt or .pt2"),
         ("convert small.onnx -o absent/out.pt2", "folder 'absent' does not exist"),
         ("convert small.onnx -o out.pt2 --constant sr", "expected INPUT=VALUE"),

@@ -5,6 +5,8 @@ those with the oldest supported torch: a newer one reads its files, but not the 
 """
 
 import io
+import re
+import subprocess
 import sys
 import zipfile
 
@@ -45,6 +47,26 @@ def write_program(module, example, path):
     torch.export.save(program, path)
 
 
+def write_package(module, example, path):
+    """Without the generated sources and the debug records, and with the folders' names blanked."""
+    T, N = torch.export.Dim("T"), torch.export.Dim("N")
+    onnxrnn.to_aoti(module, example, path, ({0: T, 1: N}, {0: N}))
+    folders = rb"/(?:[\w.+-]+/)+(?=[\w.-]+\.(?:h|cpp|py)\b)"
+    with (
+        zipfile.ZipFile(io.BytesIO(path.read_bytes())) as source,
+        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as target,
+    ):
+        for name in source.namelist():
+            content = source.read(name)
+            if name.endswith(".so"):
+                (library := path.with_suffix(".so")).write_bytes(content)
+                subprocess.run(["strip", library], check=True)
+                content = re.sub(folders, lambda found: b" " * len(found[0]), library.read_bytes())
+                library.unlink()
+            if not name.endswith(".cpp"):
+                target.writestr(name, content)
+
+
 def record_files(case, folder):
     torch.manual_seed(0)
     module = saved_modules.CASES[case]().eval()
@@ -60,6 +82,8 @@ def record_files(case, folder):
     if case not in CONVERSIONS:
         write_torchscript(module, example, folder / "script.pt")
         write_program(module, example, folder / "program.pt2")
+    if case == "frozen_convolutions":  # which calls each of the library's C functions
+        write_package(module, example, folder / "package.pt2")
     if isinstance(module, torch.fx.GraphModule):
         torch.save(module, folder / "pickled_module.pth")
     elif children := dict(module.named_children()):

@@ -120,7 +120,6 @@ tagger (float[T, N, 3] x, int64[N] lengths) => (float[T, N, 4] scores, float[1, 
 
 def onnx_model():
     """Recurrent nodes, size arithmetic, a branch on data and a loop, with random weights."""
-    model = onnx.parser.parse_model(_MODEL)
     shapes = {
         "lstm_W": (2, 4 * H, I),
         "lstm_R": (2, 4 * H, H),
@@ -129,6 +128,11 @@ def onnx_model():
         "gru_R": (1, 3 * H, H),
         "mix": (H, H),
     }
+    return _with_weights(_MODEL, shapes)
+
+
+def _with_weights(text, shapes):
+    model = onnx.parser.parse_model(text)
     for name, shape in shapes.items():
         weights = 0.6 * torch.randn(shape)
         model.graph.initializer.append(numpy_helper.from_array(weights.numpy(), name))
@@ -166,6 +170,38 @@ class Prepacked(torch.nn.Module):
         return results + list(self.linear(x)) + list(self.rnn(x))
 
 
+_CONVOLUTIONS = """
+<ir_version: 10, opset_import: ["" : 18]>
+denoiser (float[T, N, 3] x, int64[N] lengths) => (y, h, last) {
+    by_channel = Transpose<perm = [1, 2, 0]>(x)
+    plain = Conv<pads = [4, 0], dilations = [2]>(by_channel, plain_W, plain_B)
+    leaky = LeakyRelu<alpha = 0.2>(plain)
+    depthwise = Conv<group = 18, pads = [1, 1], strides = [2]>(leaky, depthwise_W)
+    swish = HardSwish(depthwise)
+    wider = ConvTranspose<group = 2, strides = [2]>(swish, transposed_W)
+    relu = Relu(wider)
+    by_step = Transpose<perm = [2, 0, 1]>(relu)
+    product = MatMul(by_step, linear_W)
+    value, gate = Split<axis = -1, num_outputs = 2>(product)
+    open = Sigmoid(gate)
+    y = Mul(value, open)
+    "", h = LSTM<hidden_size = 4>(y, lstm_W, lstm_R)
+    short_lengths = Cast<to = 6>(lengths)
+    "", last = GRU<hidden_size = 4>(x, gru_W, gru_R, "", short_lengths)
+}
+"""
+
+
+def frozen_convolutions():
+    shapes = {
+        "plain_W": (18, I, 3), "plain_B": (18,), "depthwise_W": (18, 1, 3),
+        "transposed_W": (18, 2, 3), "linear_W": (4, 2 * I),
+        "lstm_W": (1, 4 * H, I), "lstm_R": (1, 4 * H, H),
+        "gru_W": (1, 3 * H, I), "gru_R": (1, 3 * H, H),
+    }  # fmt: skip
+    return onnxrnn.freeze(onnxrnn.convert(_with_weights(_CONVOLUTIONS, shapes)))
+
+
 CASES = {
     "operators": Operators,
     "layers": Layers,
@@ -174,4 +210,5 @@ CASES = {
     "prepacked": Prepacked,
     "frozen_layers": lambda: onnxrnn.freeze(Layers()),
     "frozen_converted": lambda: onnxrnn.freeze(converted()),
+    "frozen_convolutions": frozen_convolutions,
 }

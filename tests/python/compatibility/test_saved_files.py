@@ -6,6 +6,7 @@ import zipfile
 import pytest
 import torch
 
+import onnxrnn
 from compatibility import promises
 from compatibility.saved_modules import CASES, SAVED
 from support.comparison import assert_same
@@ -41,6 +42,17 @@ def test_exported_program(path):
     if torch.__version__ < writer:
         pytest.skip(f"torch {writer} wrote it, and an older one need not read it")
     assert_gives_the_saved_outputs(torch.export.load(path).module(), path)
+
+
+@for_each("package.pt2")
+def test_aotinductor_package(path):
+    try:
+        package = onnxrnn.load(path)
+    except RuntimeError as error:
+        if "was compiled for" not in str(error):
+            raise
+        pytest.skip(str(error))
+    assert_gives_the_saved_outputs(package, path)
 
 
 @for_each("state_dict.pth")

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import onnxrnn
+from support.forms import floats
 from support.marks import needs_torchscript
 from support.onnx_models import run_ort
 from support.shared_data import REPOSITORY, model_feeds, shared_path, to_torch
@@ -23,15 +24,19 @@ TOOLS = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads ldd's output")
 
 
-def run(*command):
+def run(*command, stdin=""):
     environment = {k: v for k, v in os.environ.items() if k != "CMAKE_PREFIX_PATH"}
     return subprocess.run(
-        list(map(str, command)), env=environment | {"PATH": TOOLS}, capture_output=True, text=True
+        list(map(str, command)),
+        env=environment | {"PATH": TOOLS},
+        input=stdin,
+        capture_output=True,
+        text=True,
     )
 
 
-def succeed(*command):
-    done = run(*command)
+def succeed(*command, stdin=""):
+    done = run(*command, stdin=stdin)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -59,9 +64,30 @@ def run_model(tmp_path_factory):
 def outputs_of(run_model, module, inputs, folder):
     torch.jit.save(module, folder / "model.pt")
     torch.save(inputs, folder / "inputs.pt")
-    lines = succeed(run_model, folder / "model.pt", folder / "inputs.pt").splitlines()
-    pairs = (line.split(":") for line in lines)
+    return arrays_in(succeed(run_model, folder / "model.pt", folder / "inputs.pt"))
+
+
+def arrays_in(output):
+    pairs = (line.split(":") for line in output.splitlines())
     return [np.array(text.split(), np.float32).reshape(json.loads(shape)) for shape, text in pairs]
+
+
+@needs_linux
+def test_the_example_runs_a_package(run_model, compiling_once, tmp_path):
+    program, package = run_model.with_name("run_package"), tmp_path / "vad.pt2"
+    path = shared_path("models", "silero_vad.onnx")
+    feeds = {"input": floats(1, 576), "state": floats(2, 1, 128)}
+    module = onnxrnn.convert(path, constants={"sr": 16000})
+    onnxrnn.to_aoti(module, tuple(map(to_torch, feeds.values())), package)
+    lines = [f"{list(x.shape)}: {' '.join(map(str, x.flat))}\n" for x in feeds.values()]
+    outputs = arrays_in(succeed(program, package, stdin="".join(lines)))
+    for output, ort in zip(outputs, run_ort(path, feeds | {"sr": np.array(16000)}), strict=True):
+        np.testing.assert_allclose(output, ort, rtol=0, atol=1e-4, strict=True)
+    for wrong, message in [(lines[:1], "takes 2 tensors"), (["[1, 1]: 0\n", lines[1]], "576")]:
+        done = run(program, package, stdin="".join(wrong))
+        assert done.returncode == 1 and message in done.stderr
+    names = [Path(line.split()[0]).name for line in succeed("ldd", program).splitlines()]
+    assert "libonnxrnn.so" in names and not [name for name in names if "python" in name]
 
 
 @needs_torchscript

@@ -7,9 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
-from support.marks import HAS_TORCHSCRIPT
 from support.onnx_models import single_node_model
 from support.samples import make_call
 from support.shared_data import REPOSITORY, shared_path
@@ -24,7 +22,7 @@ spec.loader.exec_module(demo)
 
 
 @pytest.fixture
-def run_demo(monkeypatch, capsys, set_threads):
+def run_demo(monkeypatch, capsys, set_threads, compiling_once):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["demo", *map(str, arguments)])
         demo.main()
@@ -47,12 +45,9 @@ def test_the_generated_phrases_are_found_and_the_beep_is_not(run_demo, monkeypat
     output = run_demo()
     np.testing.assert_allclose(segments_in(output), [[1.0, 2.8], [5.3, 6.9]], atol=0.25)
     assert difference_in(output) < 1e-4
-    timed = re.findall(r"  (\w[\w ]+?) +\d+ us", output)
-    assert timed[:3] == ["onnx2fx with onnxrnn", "stock onnx2fx", "ONNX Runtime"]
-    if HAS_TORCHSCRIPT:
-        assert isinstance(modules.pop(), torch.jit.ScriptModule)
-        assert timed[3:] == ["onnxrnn TorchScript"]
-        assert float(re.search(r"TorchScript and reloaded: (\S+)", output)[1]) < 1e-4
+    timed = re.findall(r"  (\w[\w, ]+?) +\d+ us +\d+ us", output)
+    assert timed == ["onnxrnn, compiled", "ONNX Runtime", "onnx2fx with onnxrnn", "stock onnx2fx"]
+    assert type(modules.pop(0)).__name__ == "Package"
     uses_ours = [
         any("onnxrnn" in getattr(part, "code", "") for part in module.modules())
         for module in modules

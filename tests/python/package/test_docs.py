@@ -114,7 +114,9 @@ def unknown_names(program, arguments):
 
 
 @for_each_page
-def test_the_python_blocks_and_onnxrnn_commands_run(page, tmp_path, monkeypatch, set_threads):
+def test_the_python_blocks_and_onnxrnn_commands_run(
+    page, tmp_path, monkeypatch, set_threads, compiling_once
+):
     set_threads(1)  # and whatever a page sets is undone
     for file in shared_path("models").glob("*.*"):
         shutil.copyfile(file, tmp_path / file.name)

@@ -161,7 +161,8 @@ def test_a_layers_own_members_and_autocast():
     layer, x = WithHead(), torch.rand(4, 2, 3)
     frozen = onnxrnn.freeze(layer)
     with torch.autocast("cpu"):
-        y = frozen(middle := frozen.head(x))[0]
+        y = frozen(middle := layer.head(x))[0]
+        assert frozen.head(middle).dtype == torch.float32
     assert middle.dtype == torch.bfloat16
     assert_same(y, layer(middle.float())[0])
 
@@ -247,4 +248,4 @@ def test_the_command(storage, tmp_path, capsys):
     path, output = str(shared_path("models", "dtln_1.onnx")), tmp_path / "out.pt2"
     assert _cli.main(["convert", path, "-o", str(output), "--freeze", *storage]) == 0
     assert "agrees with ONNX Runtime" in capsys.readouterr().out
-    assert len(packed_layers(torch.export.load(output).module())) == 2
+    assert len(packed_layers(torch.export.load(output).module())) == 3  # and the linear layer

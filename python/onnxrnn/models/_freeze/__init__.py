@@ -8,23 +8,26 @@ import torch
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..._packed import Packed, check_storage_type, storage_type_of
+from ..._packed import Packed, PackedLSTM, PackedRNN, check_storage_type, storage_type_of
 from ...nn._accelerate import is_recurrent, obstacle_to_packing
 from ...nn._frozen import pack_stack
 from .._copying import memo_for
 from .computed_weights import settle_weights
 from .graphs import pack_graph
+from .layers import pack_layers
 
 
 def freeze(module: nn.Module, *, weights: torch.dtype = torch.float32) -> Any:
-    """Make an inference copy of a module, whose recurrent layers run on packed weights.
+    """Make an inference copy of a module, whose layers run on packed weights.
+
+    Those are the recurrent layers, and the convolutions and linear layers that gain from it.
 
     Args:
         module: A float32 module on the CPU: one from `convert`, or any with recurrent layers of
             `torch.nn` or `onnxrnn.nn`. It is not changed. A layer that might behave differently
             once packed is copied as it is, with a warning that says why.
-        weights: How the recurrent weights are stored: float32, float16 or bfloat16. Inputs, sums,
-            states and results are float32 in any case.
+        weights: How the weights of recurrent and large linear layers are stored: float32, float16
+            or bfloat16. Inputs, sums, states and results are float32 in any case.
 
     Returns:
         The copy, in eval mode and without gradients.
@@ -32,6 +35,11 @@ def freeze(module: nn.Module, *, weights: torch.dtype = torch.float32) -> Any:
     Raises:
         TypeError, ValueError: An argument, or a layer's dtype or device, is wrong.
     """
+    return frozen_copy(module, weights, keeps_packed=False)
+
+
+def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> Any:
+    """With `keeps_packed`, a layer that is packed in another type is no cause for a warning."""
     if not isinstance(module, nn.Module) or type(module).__module__.startswith("torch.jit"):
         raise TypeError(
             f"module must be a torch.nn.Module that is not scripted, got {type(module).__name__}"
@@ -46,9 +54,12 @@ def freeze(module: nn.Module, *, weights: torch.dtype = torch.float32) -> Any:
         result = copy.deepcopy(module, memo_for(module))
         result.eval()
         for name, each in list(result.named_modules()):
+            if keeps_packed and isinstance(each, Packed):
+                continue
             if obstacle := _pack(each, result, weights):
                 place = f"'{name}'" if name else "the module"
-                warnings.warn(f"onnxrnn.freeze did not pack {place}: {obstacle}", stacklevel=2)
+                warnings.warn(f"onnxrnn.freeze did not pack {place}: {obstacle}", stacklevel=3)
+        pack_layers(result, weights)
     for parameter in result.parameters():
         parameter.requires_grad, parameter.grad = False, None
     return result
@@ -60,7 +71,10 @@ def _pack(part: nn.Module, whole: nn.Module, weights: torch.dtype) -> str | None
         settle_weights(part)
     if isinstance(part, fx.GraphModule):
         pack_graph(part, weights)
-    elif isinstance(part, Packed) and (stored := storage_type_of(part.packed)) != weights:
+    elif (
+        isinstance(part, PackedLSTM | PackedRNN)
+        and (stored := storage_type_of(part.packed)) != weights
+    ):
         return f"it is already packed, as {stored}; freeze the original"
     elif is_recurrent(part):
         if obstacle := obstacle_to_packing(part, whole):

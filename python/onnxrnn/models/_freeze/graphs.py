@@ -1,13 +1,16 @@
-"""Replaces an FX graph's recurrent calls on constant weights by packed layers."""
+"""Replaces an FX graph's calls of layers on constant weights by packed layers."""
 
-import operator
+import hashlib
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ..._packed import CALL_INPUTS, Packed, pack_call
-from .._runtime import ConvertedModule, If, Loop
+from .._runtime import ConvertedModule, If, Loop, copy_any, copy_each
+from .constants import Constants, Varies
+from .feedforward import LAYERS, Match
 
 _OPERATORS = {
     target: name
@@ -17,57 +20,13 @@ _OPERATORS = {
 _WEIGHTS = ("W", "R", "B", "P")
 
 
-class _Varies(Exception):
-    """A value is not the same in every call."""
-
-
-class _Constants:
-    """Computes the nodes that follow from a module's members alone."""
-
-    def __init__(self, module: fx.GraphModule, outer: "_Constants | None", operands: Any) -> None:
-        self._module, self._outer = module, outer
-        self._operands: dict[int, fx.Node] = operands  # of a subgraph, by their place in its list
-        self._known: dict[fx.Node, Any] = {}
-        self._varying: set[fx.Node] = set()
-        for node in module.graph.nodes:
-            is_call = node.op in ("call_function", "call_method")
-            if not (node.op == "get_attr" or self._is_operand(node)) and (
-                not is_call or not self._varying.isdisjoint(node.all_input_nodes)
-            ):
-                self._varying.add(node)
-
-    def _is_operand(self, node: Any) -> bool:
-        is_read = node.target is operator.getitem and node.args[0].op == "placeholder"
-        return is_read and self._outer is not None and node.args[1] in self._operands
-
-    def __getitem__(self, node: Any) -> Any:
-        if node not in self._known:
-            self._known[node] = self._compute(node)
-        return self._known[node]
-
-    def _compute(self, node: Any) -> Any:
-        if node.op == "get_attr":
-            return operator.attrgetter(node.target)(self._module)
-        if node in self._varying:
-            raise _Varies
-        if self._outer and self._is_operand(node):
-            return self._outer[self._operands[node.args[1]]]
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.__getitem__)
-        before = torch.get_rng_state()
-        if node.op == "call_method":
-            result = getattr(args[0], node.target)(*args[1:], **kwargs)
-        else:
-            result = node.target(*args, **kwargs)
-        if not torch.equal(before, torch.get_rng_state()):
-            torch.set_rng_state(before)
-            raise _Varies
-        return result
-
-
 def pack_graph(module: fx.GraphModule, weights: torch.dtype) -> None:
     """In place. What only the packed calls needed is dropped."""
     members = {node.target for node in module.graph.find_nodes(op="get_attr")}
-    _pack(module, _Constants(module, None, {}), weights, {})
+    packer = _Packer(weights, isinstance(module, ConvertedModule))
+    packer.pack(module, Constants(module, None, {}))
+    if packer.has_channels_last:
+        _return_contiguous(module)
     for name in members - {node.target for node in module.graph.find_nodes(op="get_attr")}:
         owner, _, member = str(name).rpartition(".")
         delattr(module.get_submodule(owner), member)
@@ -80,68 +39,103 @@ def pack_graph(module: fx.GraphModule, weights: torch.dtype) -> None:
         module._copies = {}
 
 
-def _pack(module: Any, constants: _Constants, weights: torch.dtype, made: dict[Any, Any]) -> None:
-    graph, names = module.graph, {}
-    for node in list(graph.nodes):
-        if node.op == "call_module":
-            _pack_subgraphs(module.get_submodule(node.target), node, constants, weights, made)
-        elif node.op == "call_function" and node.target in _OPERATORS:
-            op = _OPERATORS[node.target]
-            parameters = getattr(torch.ops.onnxrnn, op).default._schema.arguments
-            arguments = dict(zip((each.name for each in parameters), node.args, strict=False))
-            arguments |= node.kwargs
-            inputs = tuple(arguments.pop(name, None) for name in CALL_INPUTS)
-            try:
-                arguments = dict(fx.map_arg(arguments, constants.__getitem__))
-            except _Varies:
-                continue
-            tensors = {name: arguments.pop(name) for name in _WEIGHTS if name in arguments}
-            # Nodes that share their weights share the packed layer. The entry keeps the ids taken.
-            key = repr((op, {name: _identity(x) for name, x in tensors.items()}, arguments))
-            if key not in made:
-                made[key] = pack_call(op, tensors, weights, arguments), tensors
-            if key not in names:
-                names[key] = _free_name(module)
-                module.add_module(names[key], made[key][0])
-            sources = node.all_input_nodes
-            node.op, node.target, node.args, node.kwargs = "call_module", names[key], inputs, {}
-            _erase_if_unused(sources)
-    module.recompile()
+class _Packer:
+    """Nodes that have the same weights share a packed layer, in subgraphs too."""
+
+    def __init__(self, weights: torch.dtype, is_converted: bool) -> None:
+        self._weights, self._is_converted = weights, is_converted
+        self._made: dict[Any, Any] = {}
+        self._names: dict[tuple[int, int], str] = {}
+        self.has_channels_last = False
+
+    def pack(self, module: Any, constants: Constants) -> None:
+        for node in list(module.graph.nodes):
+            if node.op == "call_module":
+                self._pack_subgraphs(module.get_submodule(node.target), node, constants)
+            elif node.op == "call_function" and node.target in _OPERATORS:
+                self._pack_recurrent(module, node, constants)
+            elif node.op == "call_function" and node.target in LAYERS and not node._erased:
+                self._pack_feedforward(module, node, constants)
+        module.recompile()
+
+    def _pack_recurrent(self, module: Any, node: Any, constants: Constants) -> None:
+        op = _OPERATORS[node.target]
+        parameters = getattr(torch.ops.onnxrnn, op).default._schema.arguments
+        arguments = dict(zip((each.name for each in parameters), node.args, strict=False))
+        arguments |= node.kwargs
+        inputs = tuple(arguments.pop(name, None) for name in CALL_INPUTS)
+        try:
+            arguments = dict(fx.map_arg(arguments, constants.__getitem__))
+        except Varies:
+            return
+        tensors = {name: arguments.pop(name) for name in _WEIGHTS if name in arguments}
+        key = repr((op, {name: _identity(x) for name, x in tensors.items()}, arguments))
+        if key not in self._made:  # the entry keeps the addresses taken
+            self._made[key] = pack_call(op, tensors, self._weights, arguments), tensors
+        self._call(module, node, self._made[key][0], inputs)
+
+    def _pack_feedforward(self, module: Any, node: Any, constants: Constants) -> None:
+        if (match := Match.read(node, constants, self._is_converted)) is None:
+            return
+        # The next convolution reads that layout fastest. Other code may need torch's, for `view`.
+        channels_last = self._is_converted and match.layer.rank > 0
+        if (layer := match.layer.pack(self._weights, channels_last)) is None:
+            return
+        self.has_channels_last |= channels_last
+        layer = self._made.setdefault(hashlib.sha256(layer.packed.numpy()).digest(), layer)
+        for reader in match.size_readers:
+            reader.update_arg(0, node)
+        if match.last is not node:
+            match.last.replace_all_uses_with(node)
+            _erase_if_unused([match.last])
+        self._call(module, node, layer, (match.source,))
+
+    def _call(self, module: Any, node: fx.Node, layer: Packed, inputs: tuple[Any, ...]) -> None:
+        if (key := (id(module), id(layer))) not in self._names:
+            names = (f"_packed_{number}" for number in itertools.count(len(self._names)))
+            self._names[key] = next(name for name in names if not hasattr(module, name))
+            module.add_module(self._names[key], layer)
+        sources = node.all_input_nodes
+        node.op, node.target, node.args, node.kwargs = "call_module", self._names[key], inputs, {}
+        _erase_if_unused(sources)
+
+    def _pack_subgraphs(self, callee: Any, node: Any, constants: Constants) -> None:
+        """A subgraph takes one list, which ends with the operands that its caller passes."""
+        subgraphs: list[Any]
+        if isinstance(callee, If):
+            subgraphs, position, first = [callee.then_branch, callee.else_branch], 1, 0
+        elif isinstance(callee, Loop):
+            subgraphs, position = [callee.body], 4
+            first = 1 + len(node.args[3]) + sum(map(len, node.args[7:]))
+        else:
+            return
+        operands = dict(enumerate(node.args[position], first))
+        reads = []
+        for each in subgraphs:
+            self.pack(each, Constants(each, constants, operands))
+            reads += each.graph.find_nodes(op="placeholder")[0].users
+        kept = sorted({read.args[1] for read in reads} & operands.keys())
+        places = {old: new for new, old in enumerate(kept, first)}
+        for read in reads:
+            read.update_arg(1, places.get(read.args[1], read.args[1]))
+        node.update_arg(position, [operands[old] for old in kept])
+        _erase_if_unused(list(operands.values()))
+        for each in subgraphs:
+            each.recompile()
 
 
 def _identity(tensor: Tensor | None) -> Any:
     return tensor if tensor is None else (tensor.data_ptr(), tensor.shape, tensor.stride())
 
 
-def _free_name(module: Any) -> str:
-    return f"_packed_{sum(name.startswith('_packed_') for name in module._modules)}"
-
-
-def _pack_subgraphs(
-    callee: Any, node: Any, constants: _Constants, weights: torch.dtype, made: dict[Any, Any]
-) -> None:
-    """A subgraph takes one list, which ends with the operands that its caller passes."""
-    subgraphs: list[Any]
-    if isinstance(callee, If):
-        subgraphs, position, first = [callee.then_branch, callee.else_branch], 1, 0
-    elif isinstance(callee, Loop):
-        subgraphs, position = [callee.body], 4
-        first = 1 + len(node.args[3]) + sum(map(len, node.args[7:]))
-    else:
-        return
-    operands = dict(enumerate(node.args[position], first))
-    reads = []
-    for each in subgraphs:
-        _pack(each, _Constants(each, constants, operands), weights, made)
-        reads += each.graph.find_nodes(op="placeholder")[0].users
-    kept = sorted({read.args[1] for read in reads} & operands.keys())
-    places = {old: new for new, old in enumerate(kept, first)}
-    for read in reads:
-        read.update_arg(1, places.get(read.args[1], read.args[1]))
-    node.update_arg(position, [operands[old] for old in kept])
-    _erase_if_unused(list(operands.values()))
-    for each in subgraphs:
-        each.recompile()
+def _return_contiguous(module: fx.GraphModule) -> None:
+    """The callers' own code may depend on it."""
+    output = module.graph.output_node()
+    for result in output.all_input_nodes:
+        if result.target not in (copy_any, copy_each, "contiguous"):
+            with module.graph.inserting_before(output):
+                output.replace_input_with(result, module.graph.call_method("contiguous", (result,)))
+    module.recompile()
 
 
 def _erase_if_unused(nodes: list[fx.Node]) -> None:

@@ -78,10 +78,10 @@ def export_most_general(
         run = program.module()
         return [sum(not accepts(run, each) for each in group) for group in trials]
 
-    with _silence():
+    with silence():
         program = torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
     if any(refused := refusals(program)):
-        with _silence(), contextlib.suppress(Exception):
+        with silence(), contextlib.suppress(Exception):
             other = export_without_assumptions(module, inputs, dynamic_shapes)
             program = other if refusals(other) < refused else program
     return program
@@ -89,7 +89,7 @@ def export_most_general(
 
 def accepts(module: Callable[..., Any], inputs: Iterable[Tensor]) -> bool:
     try:
-        with torch.no_grad(), _silence():
+        with torch.no_grad(), silence():
             module(*inputs)
     except Exception:
         return False
@@ -97,7 +97,7 @@ def accepts(module: Callable[..., Any], inputs: Iterable[Tensor]) -> bool:
 
 
 @contextlib.contextmanager
-def _silence() -> Iterator[None]:
+def silence() -> Iterator[None]:
     """PyTorch prints a whole graph when it fails, which would bury the message."""
     logging.disable(logging.CRITICAL)
     try:

@@ -1,0 +1,62 @@
+"""`load`."""
+
+import os
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onnxrnn._package import MANIFEST, Package, read_manifest
+
+_EXPECTED = "path must be TorchScript, an exported program or a package from onnxrnn.to_aoti"
+
+
+def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
+    """Load a saved model. These files hold code, so load only those that you trust.
+
+    Args:
+        path: TorchScript, an exported program, or an AOTInductor package from `to_aoti`. Its
+            content tells which, not its name.
+
+    Returns:
+        A `ScriptModule`, the program's module, or a function that checks its inputs and runs the
+        package.
+
+    Raises:
+        ValueError: The file is damaged, or none of these.
+        RuntimeError: The file cannot run with this torch or on this processor.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str or a Path, got {type(path).__name__}")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name.partition("/")[2]: name for name in archive.namelist()}
+            if MANIFEST in members:
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(f"{damaged} is damaged")
+                return Package(Path(path), read_manifest(archive, members[MANIFEST]))
+    except zipfile.BadZipFile as error:
+        raise ValueError(
+            f"{_EXPECTED}, got {os.fspath(path)!r}: {error}. An ONNX model goes to onnxrnn.convert."
+        ) from None
+    if "constants.pkl" in members:
+        return _load_torchscript(Path(path))
+    if any(name.startswith("data/aotinductor/") for name in members):
+        raise ValueError(f"{_EXPECTED}, got a package that does not say which inputs it takes")
+    if "archive_format" not in members:
+        raise ValueError(f"{_EXPECTED}, got {os.fspath(path)!r}, which torch.load may read")
+    with Path(path).open("rb") as file:
+        return torch.export.load(file).module()
+
+
+def _load_torchscript(path: Path) -> Callable[..., Any]:
+    if not hasattr(torch.jit, "load"):
+        raise RuntimeError(
+            f"{path} is TorchScript, which torch {torch.__version__} lacks: it ended with 2.15"
+        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*torch\.jit\.\w+` is deprecated")
+        return torch.jit.load(path)

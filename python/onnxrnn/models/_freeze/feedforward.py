@@ -1,0 +1,200 @@
+"""Reads a convolution or a linear call in a graph, with the neighbours that it can absorb."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from ..._feedforward import Feedforward, is_plain
+from .constants import Constants, Varies
+
+_PLAIN = ("weight", "bias", "stride", "padding", "dilation", "groups")
+_TRANSPOSED = ("weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
+LAYERS: dict[Any, tuple[str, ...]] = {
+    **dict.fromkeys([torch.conv1d, torch.conv2d, F.linear, torch.matmul], _PLAIN),
+    **dict.fromkeys([torch.conv_transpose1d, torch.conv_transpose2d], _TRANSPOSED),
+}
+_ACTIVATIONS: dict[Any, str] = {
+    torch.sigmoid: "sigmoid",
+    torch.tanh: "tanh",
+    F.hardswish: "hardswish",
+    F.silu: "silu",
+}
+
+
+class Match:
+    """A layer that takes `source` to the value of `last`.
+
+    A converted graph's convolutions have a batch axis, and nothing in it is written in place. Only
+    there do layers absorb their neighbours.
+    """
+
+    def __init__(self, node: fx.Node, layer: Feedforward, constants: Constants) -> None:
+        self.layer, self._constants = layer, constants
+        self.source: Any = node.args[0]
+        self.last = node
+        self.size_readers: list[fx.Node] = []
+
+    @classmethod
+    def read(cls, node: Any, constants: Constants, is_converted: bool) -> "Match | None":
+        names = LAYERS[node.target]
+        given = dict(zip(names, node.args[1:], strict=False)) | node.kwargs
+        if len(node.args) < 2 or given.keys() - names or not constants.follows_inputs(node):
+            return None
+        try:
+            given = dict(fx.map_arg(given, constants.__getitem__))
+        except Varies:
+            return None
+        if node.target in (F.linear, torch.matmul) and given["weight"].dim() != 2:
+            return None
+        if node.target is torch.matmul:
+            given["weight"] = given["weight"].t()
+        if names is _TRANSPOSED:
+            given.setdefault("output_padding", 0)
+        if is_converted and given.get("bias") is not None:
+            given["bias"] = given["bias"].squeeze(0) if given["bias"].dim() == 2 else given["bias"]
+        if (layer := Feedforward.read(**given)) is None:
+            return None
+        match = cls(node, layer, constants)
+        if is_converted:
+            match._absorb_padding()
+            while match._absorb(match._affine):
+                pass
+            match._absorb(match._activation)
+        return match
+
+    def _absorb_padding(self) -> None:
+        pad, layer = self.source, self.layer
+        if pad.target is not torch.constant_pad_nd or layer.transposed or pad.args[2] != 0:
+            return
+        sizes = [*pad.args[1], *[0] * (2 * layer.rank - len(pad.args[1]))]
+        if len(sizes) == 2 * layer.rank and all(type(n) is int and n >= 0 for n in sizes):
+            layer.before = [*map(operator.add, layer.before, sizes[-2::-2])]
+            layer.after = [*map(operator.add, layer.after, sizes[::-2])]
+            self.source = pad.args[0]
+            self._absorb_padding()
+
+    def _absorb(self, rule: Any) -> bool:
+        """`rule` gets the nodes that read the elements, and returns the last that it has taken."""
+        sizes = [user for user in self.last.users if user.target in ("size", "dim")]
+        users = [user for user in self.last.users if user not in sizes]
+        try:
+            last = rule(*users) if 1 <= len(users) <= 2 else None
+        except Varies:
+            return False
+        if last is not None:
+            self.last = last
+            self.size_readers += sizes
+        return last is not None
+
+    def _others(self, user: fx.Node) -> list[Any]:
+        """The values of the arguments that follow the layer's result. Raises Varies."""
+        arguments = [*user.args, *user.kwargs.values()]
+        if user.target in (torch.add, torch.mul) and arguments[1] is self.last:
+            arguments[:2] = arguments[1::-1]
+        if user.op != "call_function" or arguments[0] is not self.last:
+            raise Varies
+        return list(fx.map_arg(arguments[1:], self._constants.__getitem__))
+
+    def _by_channel(self, value: Any) -> Tensor | None:
+        """A number, or a tensor that broadcasts along the channels alone, as a vector."""
+        if type(value) in (int, float):
+            value = self.layer.bias.new_tensor(value)
+        if not is_plain(value) or value.dim() > self.layer.rank + 1 + (self.layer.rank > 0):
+            return None
+        channels = value.shape[-1 - self.layer.rank] if value.dim() > self.layer.rank else 1
+        fits = value.numel() == channels and channels in (1, len(self.layer.bias))
+        return value.flatten() if fits else None
+
+    def _affine(self, user: fx.Node, second: fx.Node | None = None) -> fx.Node | None:
+        layer = self.layer
+        scale: Any = layer.bias.new_ones(1)
+        shift: Any = layer.bias.new_zeros(1)
+        if second or user.target not in (torch.add, torch.mul, F.batch_norm):
+            return None
+        if user.target is F.batch_norm:
+            names = "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"
+            keys = [*names[: len(user.args) - 1], *user.kwargs]
+            norm = dict(zip(keys, self._others(user), strict=True))
+            if (
+                layer.rank == 0
+                or norm.get("training")
+                or not all(map(is_plain, map(norm.get, names[:4])))
+            ):
+                return None
+            scale = norm["weight"] / (norm["running_var"] + norm.get("eps", 1e-5)).sqrt()
+            shift = norm["bias"] - norm["running_mean"] * scale
+        elif len(others := self._others(user)) != 1:
+            return None
+        elif user.target is torch.add:
+            shift = self._by_channel(others[0])
+        else:
+            scale = self._by_channel(others[0])
+        if scale is None or shift is None or not scale.isfinite().all():
+            return None
+        layer.weight = layer.weight * scale.reshape(-1, *[1] * (layer.rank + 1))
+        layer.bias = layer.bias * scale + shift
+        return user
+
+    def _activation(self, user: Any, second: Any = None) -> fx.Node | None:
+        layer, target = self.layer, user.target
+        if second:
+            gate = user if target is torch.sigmoid else second
+            if not (product := _gating(self.last, gate)) or product not in (user, second):
+                return None
+            layer.activation = "silu"
+            return product
+        if target is torch.split:
+            return self._gated_halves(user)
+        if target in _ACTIVATIONS:
+            layer.activation = _ACTIVATIONS[target]
+        elif target in (F.relu, torch.relu):
+            layer.activation, layer.bounds = "clip", (0, math.inf)
+        elif target is F.elu:
+            layer.activation, layer.bounds = "elu", (_alpha_of(user, "alpha", 1.0), 0)
+        elif target is F.leaky_relu:
+            layer.activation = "leaky"
+            layer.slopes = layer.bias.new_tensor([_alpha_of(user, "negative_slope", 0.01)])
+        elif target is torch.prelu:
+            (slopes,) = self._others(user)
+            if not is_plain(slopes) or (layer.rank == 0 and slopes.numel() > 1):
+                return None
+            layer.activation, layer.slopes = "leaky", slopes.flatten()
+        elif target is torch.clamp and len(user.args) == 3:
+            low, high = self._others(user)
+            bounds = -math.inf if low is None else low, math.inf if high is None else high
+            if not all(type(each) in (int, float) and not math.isnan(each) for each in bounds):
+                return None
+            layer.activation, layer.bounds = "clip", bounds
+        else:
+            return None
+        return user
+
+    def _gated_halves(self, split: Any) -> fx.Node | None:
+        layer, halves = self.layer, {user.args[1]: user for user in split.users}
+        sizes, axis = self._others(split)
+        is_even = list(sizes) == [len(layer.bias) / 2] * 2 and layer.groups == 1
+        on_channels = axis == -1 - layer.rank or (axis == 1 and layer.rank > 0)
+        is_read_once = len(split.users) == len(halves) == 2 and len(self.last.users) == 1
+        if not (is_even and on_channels and is_read_once) or self.size_readers:
+            return None
+        if any(len(half.users) != 1 for half in halves.values()):
+            return None
+        if product := _gating(halves[0], next(iter(halves[1].users))):
+            layer.activation = "glu"
+        return product
+
+
+def _alpha_of(node: Any, name: str, default: float) -> float:
+    return node.args[1] if len(node.args) > 1 else node.kwargs.get(name, default)
+
+
+def _gating(value: fx.Node, gate: fx.Node) -> fx.Node | None:
+    """The product of `value` and a sigmoid, if nothing else reads the latter."""
+    if gate.target is not torch.sigmoid or len(gate.users) != 1:
+        return None
+    (product,) = gate.users
+    return product if product.target is torch.mul and {*product.args} == {value, gate} else None

@@ -1,0 +1,163 @@
+"""`to_aoti`."""
+
+import ast
+import inspect
+import io
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from ... import _package
+from ..._library import library_path
+from .._freeze import frozen_copy
+from .._runtime.free_sizes import without_assumptions
+from .arguments import read_arguments
+from .files import draft_of, writable
+from .kept_state import refuse_kept_state
+from .program import export_loosely
+
+# The parameters of the library's C functions, which skip Inductor's proxy and the dispatcher.
+_IN, _OPTIONAL, _OUT = "AtenTensorHandle", "AtenTensorHandle*", "AtenTensorHandle*"
+_RECURRENT = [_IN, *[_OPTIONAL] * 3, _IN, *["int64_t"] * 4, "int32_t"]
+_SHIMS = {
+    "_packed_lstm": [*_RECURRENT, _OUT, _OUT, _OUT],
+    "_packed_rnn": [*_RECURRENT, _OUT, _OUT],
+    "_packed_feedforward": [_IN, _IN, "const int64_t*", "int64_t", _OUT],
+}
+
+
+def to_aoti(
+    module: nn.Module,
+    example_inputs: Sequence[Any],
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+) -> None:
+    """Freeze a module and compile it to an AOTInductor package, the fastest form on a CPU.
+
+    This needs a C++ compiler, and takes from some seconds to a few minutes. `onnxrnn.load` runs
+    the package, with the same minor version of torch and on a processor that has this one's
+    instructions.
+
+    Args:
+        module: A module that `freeze` takes, or one that it returned. It is not changed.
+        example_inputs: A tuple of arguments for the module: tensors, or tuples of them.
+        path: The file to write, by custom a .pt2. It is written whole or not at all.
+        dynamic_shapes: As in `torch.export.export`. All other sizes are fixed.
+
+    Raises:
+        RuntimeError: There is no compiler, or the module cannot be exported.
+    """
+    target = writable(path)
+    inputs, dynamic_shapes = read_arguments(module, example_inputs, dynamic_shapes)
+    require_compiler()
+    module = frozen_copy(module, torch.float32, keeps_packed=True)
+    refuse_kept_state(module, inputs, buffers_carry=False)
+    with torch.no_grad():
+        program = export_loosely(module, inputs, dynamic_shapes)
+    with draft_of(target) as draft:
+        write_package(module, program, draft)
+
+
+def require_compiler() -> None:
+    from torch._inductor import config  # slow to import
+
+    names = [config.cpp.cxx] if isinstance(config.cpp.cxx, str) else config.cpp.cxx
+    if not any(name and shutil.which(name) for name in names):
+        raise RuntimeError(
+            f"AOTInductor needs a C++ compiler, and {names[-1]!r} was not found. Install it, or "
+            "name another in the environment variable CXX."
+        )
+
+
+def write_package(module: nn.Module, program: torch.export.ExportedProgram, path: Path) -> None:
+    from torch._inductor import aoti_compile_and_package
+
+    shims = {
+        getattr(torch.ops.onnxrnn, name).default: [
+            f"AOTITorchError aoti_torch_cpu_{name}({', '.join(parameters)})"
+        ]
+        for name, parameters in _SHIMS.items()
+    }
+    tensors = sum(isinstance(x, Tensor) for x in pytree.tree_leaves(program.example_inputs))
+    settings = {
+        "aot_inductor.metadata": {"onnxrnn.inputs": str(tensors)},  # for C++, which cannot ask
+        "aot_inductor.custom_ops_to_c_shims": shims,
+        "aot_inductor.custom_op_libs": ["onnxrnn"],
+        "always_keep_tensor_constants": True,  # it fails on a slice of one that it has inlined
+        "cpp.threads": 1,  # or today's number is compiled in, and every small loop forks
+    }
+    content = io.BytesIO()  # as torch's zip writer aborts the process when the disk is full
+    with torch.no_grad(), without_assumptions(), _library_on_linkers_path():
+        aoti_compile_and_package(program, package_path=content, inductor_configs=settings)
+    with zipfile.ZipFile(content, "a") as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        archive.writestr(f"{root}/{_package.MANIFEST}", json.dumps(_manifest(module, program)))
+    path.write_bytes(content.getbuffer())
+
+
+@contextmanager
+def _library_on_linkers_path() -> Iterator[None]:
+    before = os.environ.get("LIBRARY_PATH")
+    folders = [str(Path(library_path()).parent), *([before] if before else [])]
+    os.environ["LIBRARY_PATH"] = os.pathsep.join(folders)
+    try:
+        yield
+    finally:
+        del os.environ["LIBRARY_PATH"]
+        if before is not None:
+            os.environ["LIBRARY_PATH"] = before
+
+
+def _manifest(module: nn.Module, program: torch.export.ExportedProgram) -> dict[str, Any]:
+    """After compiling, so that it has Inductor's assumptions about the sizes too."""
+    examples = program.example_inputs[0]
+    arguments = list(inspect.signature(module.forward).bind(*examples).arguments)
+    if len(arguments) != len(examples):  # forward takes *args
+        arguments = [f"input_{index}" for index in range(len(examples))]
+    source = getattr(module, "onnx_source", "")
+    names = json.loads(source or "{}").get("input_names", arguments)
+    leaves = pytree.tree_leaves_with_path(examples)
+    fed = program.graph.find_nodes(op="placeholder")[-len(leaves) :] if leaves else []
+    inputs, free = [], []
+    for (keys, example), node in zip(leaves, fed, strict=True):
+        entry: dict[str, Any] = {"name": names[keys[0].idx] + pytree.keystr(keys[1:])}
+        if not isinstance(example, Tensor):
+            if isinstance(node.meta.get("val"), torch.SymInt):
+                raise ValueError(f"dynamic_shapes must free only tensors, got {entry['name']!r}")
+            inputs.append(entry | {"value": example})
+            continue
+        entry |= {"dtype": str(example.dtype), "shape": []}
+        for size in node.meta["val"].shape:
+            entry["shape"].append(size if isinstance(size, int) else f"t{len(free)}")
+            free += [] if isinstance(size, int) else [size]
+        inputs.append(entry)
+    return {
+        "version": _package.VERSION,
+        **_package.this_machine(),
+        "onnx_source": source,
+        "arguments": arguments,
+        "inputs": inputs,
+        "conditions": _conditions_on(free),
+    }
+
+
+def _conditions_on(sizes: list[torch.SymInt]) -> list[str]:
+    """Python expressions, in which the sizes are t0, t1 and so on."""
+    if not sizes:
+        return []
+    with without_assumptions():
+        text = sizes[0].node.shape_env.produce_guards_expression(sizes, ignore_static=False)
+    if not text:
+        return []
+    whole = ast.parse(text.replace("L['", "").replace("']", ""), mode="eval").body
+    is_list = isinstance(whole, ast.BoolOp) and isinstance(whole.op, ast.And)
+    return [*dict.fromkeys(map(ast.unparse, whole.values if is_list else [whole]))]  # type: ignore[attr-defined]
