@@ -45,7 +45,7 @@ add_library(onnxrnn_core STATIC csrc/core/activation.cpp csrc/core/layer.cpp csr
 
 add_library(onnxrnn_cpu STATIC csrc/cpu/backward.cpp csrc/cpu/forward.cpp
             csrc/cpu/instruction_set.cpp csrc/cpu/job.cpp csrc/cpu/packed.cpp csrc/cpu/plan.cpp
-            csrc/cpu/scratch.cpp csrc/cpu/tiny_job.cpp
+            csrc/cpu/scratch.cpp csrc/cpu/stored_panel.cpp csrc/cpu/tiny_job.cpp
             csrc/feedforward/form.cpp csrc/feedforward/format.cpp csrc/feedforward/run.cpp)
 target_link_libraries(onnxrnn_cpu PUBLIC onnxrnn_core)
 
@@ -53,8 +53,12 @@ target_link_libraries(onnxrnn_cpu PUBLIC onnxrnn_core)
 # They are always optimised: a standard function left out of line could be the copy that the linker
 # keeps for every instruction set.
 function(onnxrnn_add_kernels target name vector_bytes)
-  add_library(onnxrnn_${name} OBJECT ${PROJECT_SOURCE_DIR}/csrc/cpu/kernels/kernels.cpp
-              ${PROJECT_SOURCE_DIR}/csrc/feedforward/kernels.cpp)
+  set(sources cpu/kernels/int8.cpp)
+  if(NOT name STREQUAL "dot_product")  # which adds only to the integer instructions
+    list(APPEND sources cpu/kernels/kernels.cpp feedforward/kernels.cpp)
+  endif()
+  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/csrc/)
+  add_library(onnxrnn_${name} OBJECT ${sources})
   target_compile_definitions(onnxrnn_${name} PRIVATE ONNXRNN_ISA=${name}
                              ONNXRNN_ISA_NAME="${name}" ONNXRNN_VECTOR_BYTES=${vector_bytes})
   target_compile_options(onnxrnn_${name} PRIVATE ${kernel_options} -ffp-contract=off ${ARGN})
@@ -65,7 +69,12 @@ onnxrnn_add_kernels(onnxrnn_cpu baseline 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT ONNXRNN_BASELINE_ONLY)
   target_compile_definitions(onnxrnn_cpu PRIVATE ONNXRNN_X86_KERNELS)
   onnxrnn_add_kernels(onnxrnn_cpu avx2 32 -mavx2 -mfma -mf16c)
-  onnxrnn_add_kernels(onnxrnn_cpu avx512 64 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c)
+  set(avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c)
+  onnxrnn_add_kernels(onnxrnn_cpu avx512 64 ${avx512})
+  onnxrnn_add_kernels(onnxrnn_cpu dot_product 64 ${avx512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  target_compile_definitions(onnxrnn_cpu PRIVATE ONNXRNN_ARM_KERNELS)
+  onnxrnn_add_kernels(onnxrnn_cpu dot_product 16 -march=armv8.2-a+dotprod)
 endif()
 
 if(ONNXRNN_OPS)

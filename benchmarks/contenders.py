@@ -1,5 +1,6 @@
 """One row's layer in onnxrnn and in each peer, all on the same weights and inputs."""
 
+import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -25,7 +26,7 @@ def ours(row: Row, inputs: Inputs) -> Callable[[], tuple[torch.Tensor, ...]]:
 def prepacked(row: Row, inputs: Inputs, weights: torch.dtype = torch.float32) -> Call:
     layer = onnxrnn.prepack(row.kind, *map(inputs.get, WEIGHTS), weights=weights, **row.attributes)
     call = partial(layer, *(tensor for name, tensor in inputs.items() if name not in WEIGHTS))
-    tolerance = 1e-4 if weights == torch.float32 else 1e-2
+    tolerance = {torch.float32: 1e-4, torch.int8: 5e-2}.get(weights, 1e-2)
     torch.testing.assert_close(call(), ours(row, inputs)(), atol=tolerance, rtol=0)
     return call
 
@@ -104,6 +105,24 @@ def onnx_runtime(row: Row, inputs: Inputs) -> Call:
         onnx_model(row, inputs).SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
     return partial(session.run, None, {name: t.numpy() for name, t in _fed(inputs).items()})
+
+
+def onnx_runtime_int8(row: Row, inputs: Inputs) -> Call:
+    """Its quantiser leaves a GRU in float32."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        quantize_dynamic(onnx_model(row, inputs), path := f"{folder}/model.onnx")
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return partial(session.run, None, {name: t.numpy() for name, t in _fed(inputs).items()})
+
+
+def torch_int8(row: Row, inputs: Inputs) -> Call:
+    model = torch.nn.Sequential(torch_module(row, inputs).eval())
+    return partial(torch.ao.quantization.quantize_dynamic(model)[0], *module_arguments(row, inputs))
 
 
 def open_vino(row: Row, inputs: Inputs) -> Call:

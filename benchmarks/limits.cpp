@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/byte_products.h"
 
 namespace {
 
@@ -26,6 +26,19 @@ extern "C" float multiply_add(int64_t count, float factor) {
     unroll<kChains>(ONNXRNN_EACH(i) { accumulate(sums[i], scale, scale); });
   }
   return total(sums);
+}
+
+// Does `count` exact multiply-adds on bytes, as the int8 kernels do.
+extern "C" uint32_t multiply_add_bytes(int64_t count, const std::byte* bytes) {
+  std::array<Words, kChains> sums{};
+  const Terms terms(bytes, 4);
+  for (int64_t left = count / kChains / kVectorBytes; left > 0; --left) {
+    // Each sum stands for the weights of another, so that every product is made anew.
+    unroll<kChains>(ONNXRNN_EACH(i) { terms.add_to(sums[i], sums[(i + 1) % kChains]); });
+  }
+  Words sum{};
+  unroll<kChains>(ONNXRNN_EACH(i) { sum += sums[i]; });
+  return sum[0];
 }
 
 // Reads `count` floats `passes` times, forth and back in runs, as the kernels read R.

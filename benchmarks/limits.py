@@ -20,7 +20,7 @@ _BYTES = 10**9
 _FLAGS = {
     "baseline": ["-DONNXRNN_VECTOR_BYTES=16"],
     "avx2": ["-DONNXRNN_VECTOR_BYTES=32", "-mavx2", "-mfma"],
-    "avx512": ["-DONNXRNN_VECTOR_BYTES=64", "-mavx512f", "-mfma"],
+    "avx512": ["-DONNXRNN_VECTOR_BYTES=64", "-march=native"],
 }
 
 
@@ -33,6 +33,7 @@ def _compile_probes() -> ctypes.CDLL:
         subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources, "-o", library], check=True)
         probes = ctypes.CDLL(str(library))
     probes.multiply_add.argtypes = [ctypes.c_int64, ctypes.c_float]
+    probes.multiply_add_bytes.argtypes = [ctypes.c_int64, ctypes.c_char_p]
     probes.read_floats.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
     return probes
 
@@ -59,6 +60,15 @@ class Limits:
                 lambda i: self._probes.read_floats(data[i].data_ptr(), data.shape[1], passes)
             ),
         }
+
+    def int8_probe(self) -> Callable[[], object]:
+        return self._on_every_thread(
+            lambda _: self._probes.multiply_add_bytes(_MULTIPLY_ADDS // 10, b"abcdefgh")
+        )
+
+    def share_of_int8_peak(self, row: Row, seconds: float, probe_seconds: float) -> float:
+        peak = self._threads * _MULTIPLY_ADDS // 10 / probe_seconds
+        return sum(_weights(row)) * row.real_steps * row.directions / seconds / peak
 
     def rates(self, times: dict[str, float]) -> tuple[float, float]:
         """Multiply-adds and bytes for each second, from the probes' times."""

@@ -20,11 +20,12 @@ else
 fi
 torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
 {
-  clang-tidy --quiet csrc/cpu/kernels/kernels.cpp benchmarks/limits.cpp -- "${kernels[@]}"
+  clang-tidy --quiet csrc/cpu/kernels/*.cpp csrc/feedforward/kernels.cpp \
+    benchmarks/limits.cpp -- "${kernels[@]}"
   clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -isystem "$torch/include" \
     -isystem "$torch/include/torch/csrc/api/include"
 } &
 standalone=$!
-files 'csrc/*.cpp' ':!csrc/cpu/kernels' | tidy -p build/dev
+files 'csrc/*.cpp' ':!csrc/cpu/kernels' ':!*/kernels.cpp' | tidy -p build/dev
 files 'tests/cpp/*.cpp' | tidy -p build/tests
 wait $standalone

@@ -34,6 +34,10 @@ class ForwardJob : public Job<T> {
         x_(scratch.take<T>({chunk_rows_, x_row_})),
         inputs_(scratch.take<T>({chunk_rows_, input_row_})),
         blocks_(scratch.take<T>({parts, block_size_})),
+        quantised_x_(chunk_rows_ * quantised_row(sizes_.input)),
+        quantised_size_(quantised_x_ +
+                        batch_rows_ * quantised_row(std::max(sizes_.hidden, sizes_.output))),
+        quantised_(is_quantised(problem) ? scratch.take<T>({parts, quantised_size_}) : nullptr),
         input_(Base::weights_of(0, schedule.real_steps, 1, scratch)),
         packs_as_it_goes_(input_.fills_panels() && Base::batches() == 1 &&
                           batch_rows_ * dealt.rows[0].length <= chunk_rows_),
@@ -111,14 +115,31 @@ class ForwardJob : public Job<T> {
 
   Rows<T> inputs_at(int64_t unit) const { return {inputs_ + unit * input_.gates(), input_row_}; }
 
-  void project(Range units, int64_t rows, bool last_first) const {
-    input_.multiply(units, {x_, x_row_}, rows, inputs_at(units.begin), last_first);
+  // Rows as their product takes them. Each part quantises its own copy, which saves a meeting.
+  Rows<const T> operand(Rows<const T> a, int64_t rows, int64_t depth, int part,
+                        int64_t offset) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (quantised_ != nullptr) {
+        T* const target = quantised_ + part * quantised_size_ + offset;
+        Base::kernel_set_.int8->quantise(a.data, a.stride, rows, depth, target);
+        return {target, quantised_row(depth)};
+      }
+    }
+    return a;
+  }
+  Rows<const T> x_operand(int64_t rows, int part) const {
+    return operand({x_, x_row_}, rows, sizes_.input, part, 0);
+  }
+
+  void project(Range units, Rows<const T> x, int64_t rows, bool last_first) const {
+    input_.multiply(units, x, rows, inputs_at(units.begin), last_first);
   }
 
   void project(int64_t rows, int part) const {
     const Range units = share_of(sizes_.hidden, part);
     if (!packs_as_it_goes_) {
-      return Base::in_pieces(units, [&](Range piece) { project(piece, rows, true); });
+      const Rows<const T> x = x_operand(rows, part);
+      return Base::in_pieces(units, [&](Range piece) { project(piece, x, rows, true); });
     }
     // Each strip of W is packed over the one before, and so never leaves the cache.
     for (int64_t unit = units.begin; unit < units.end && !interruption_.requested();
@@ -166,14 +187,18 @@ class ForwardJob : public Job<T> {
     if (sweep_.in_use()) {
       sweep_.run(step, time, units, cell_.forward[stage]);
     } else {
-      run_blocks(time, stage, units, blocks_ + part * block_size_, step);
+      run_blocks(time, stage, units, part, step);
     }
     move_ports(true);
   }
 
-  void run_blocks(int64_t time, int stage, Range units, T* products, Step<T>& step) const {
+  void run_blocks(int64_t time, int stage, Range units, int part, Step<T>& step) const {
+    T* const products = blocks_ + part * block_size_;
     const Weights<T>& weights = stages_[stage];
     const bool projects = projects_in_blocks_ && stage == 0;
+    const Rows<const T> x = projects ? x_operand(step.rows, part) : Rows<const T>{};
+    const Rows<const T> state = operand({step.planes[spec_.stages[stage].plane], plane_row_},
+                                        step.rows, Base::depth_of(stage), part, quantised_x_);
     int64_t block_units = whole_groups(units.size());
     if (block_units * weights.gates() * step.rows > block_size_) {
       block_units = block_size_ / (weights.gates() * step.rows * strip_) * strip_;
@@ -190,10 +215,9 @@ class ForwardJob : public Job<T> {
       step.first_unit = units.begin + (last_first ? blocks - 1 - turn : turn) * block_units;
       step.end_unit = std::min(step.first_unit + block_units, units.end);
       const Range block{step.first_unit, step.end_unit};
-      if (projects && !last_first) project(block, step.rows, false);
-      weights.multiply(block, {step.planes[spec_.stages[stage].plane], plane_row_}, step.rows,
-                       {products, step.product_row}, last_first);
-      if (projects && last_first) project(block, step.rows, true);
+      if (projects && !last_first) project(block, x, step.rows, false);
+      weights.multiply(block, state, step.rows, {products, step.product_row}, last_first);
+      if (projects && last_first) project(block, x, step.rows, true);
       cell_.forward[stage](step);
     }
   }
@@ -224,6 +248,9 @@ class ForwardJob : public Job<T> {
   T* const x_;       // a chunk of X
   T* const inputs_;  // its product with W
   T* const blocks_;  // for each part, a block of a stage's product
+  const int64_t quantised_x_;
+  const int64_t quantised_size_;
+  T* const quantised_;  // for each part, a chunk of X and then a stage's operand; null unless int8
   const Weights<T> input_;
   const bool packs_as_it_goes_;    // W, when it is used only once
   const bool projects_in_blocks_;  // in a single step, so that W and R take one walk

@@ -1,5 +1,9 @@
 #include "cpu/instruction_set.h"
 
+#ifdef ONNXRNN_ARM_KERNELS
+#include <sys/auxv.h>
+#endif
+
 namespace onnxrnn::cpu {
 
 namespace baseline {
@@ -10,6 +14,10 @@ extern const KernelSet kKernels;
 }
 namespace avx512 {
 extern const KernelSet kKernels;
+}
+// VNNI, or NEON's dot product.
+namespace dot_product {
+extern const Int8Kernels kInt8;
 }
 
 std::vector<const KernelSet*> runnable_kernels([[maybe_unused]] InstructionSet limit) {
@@ -27,6 +35,18 @@ std::vector<const KernelSet*> runnable_kernels([[maybe_unused]] InstructionSet l
   }
 #endif
   return sets;
+}
+
+KernelSet best_kernels(InstructionSet limit) {
+  KernelSet best = *runnable_kernels(limit).back();
+#ifdef ONNXRNN_X86_KERNELS
+  if (best.int8 == avx512::kKernels.int8 && __builtin_cpu_supports("avx512vnni")) {
+    best.int8 = &dot_product::kInt8;
+  }
+#elif defined(ONNXRNN_ARM_KERNELS)
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) best.int8 = &dot_product::kInt8;
+#endif
+  return best;
 }
 
 }  // namespace onnxrnn::cpu

@@ -12,4 +12,7 @@ enum class InstructionSet : uint8_t { Baseline, Avx2, Avx512 };
 // The kernels that this processor can run, up to `limit`, the fastest last.
 std::vector<const KernelSet*> runnable_kernels(InstructionSet limit = InstructionSet::Avx512);
 
+// The last of those, with the int8 kernels of any further extension that the processor has.
+KernelSet best_kernels(InstructionSet limit = InstructionSet::Avx512);
+
 }  // namespace onnxrnn::cpu

@@ -87,6 +87,7 @@ Job<T>::Job(const Problem& problem, const Machine& machine, int direction,
       direction_(direction),
       sizes_(problem.sizes),
       views_(problem.views[direction]),
+      kernel_set_(*machine.kernels),
       kernels_(kernels_of<T>(machine)),
       cell_(kernels_.cells[static_cast<int>(layer_.cell)]),
       spec_(cell_.spec),
@@ -142,10 +143,13 @@ void Job<T>::fill_constants(int part) const {
 
 template <class T>
 Weights<T> Job<T>::weights_of(int product) const {
-  if (packed_ != nullptr) {
-    const PackedSections& sections = packed_->sections;
-    return {kernels_, sections.layouts[product],
-            packed_->section(direction_, sections.offsets[product])};
+  if constexpr (std::is_same_v<T, float>) {
+    if (packed_ != nullptr) {
+      const PanelLayout& layout = packed_->sections.layouts[product];
+      return {kernels_,
+              Panels<T>{layout, packed_->section(direction_, packed_->sections.offsets[product]),
+                        kernel_set_.stored_product(layout.type)}};
+    }
   }
   const ProductSpec& spec = product == 0 ? spec_.input : spec_.stages[product - 1];
   List<View, 4> gates;

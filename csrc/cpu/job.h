@@ -173,6 +173,7 @@ class Job {
   const int direction_;
   const Sizes<int64_t> sizes_;
   const std::array<View, kOperands>& views_;
+  const KernelSet& kernel_set_;
   const Kernels<T>& kernels_;
   const CellKernels<T>& cell_;
   const CellSpec& spec_;

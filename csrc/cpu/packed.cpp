@@ -1,9 +1,7 @@
 #include "cpu/packed.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
-#include <vector>
 
 #include "core/error.h"
 
@@ -12,7 +10,6 @@ namespace {
 
 constexpr std::array<char, 8> kMagic{'O', 'N', 'N', 'X', 'R', 'N', 'N', 'P'};
 constexpr uint32_t kVersion = 1;
-constexpr int64_t kMostSize = int64_t{1} << 27;  // so that no count of bytes overflows
 constexpr int64_t kLine = 64;
 enum Flag : uint8_t { kInputForget = 1, kHasPeepholes = 2 };
 
@@ -55,9 +52,8 @@ PackedSections sections_of(const CellSpec& spec, const Sizes<int64_t>& sizes, El
   for (int index = 0; index <= spec.stages.count; ++index) {
     const int64_t units = index == spec.stages.count ? sizes.output : sizes.hidden;
     const int64_t depth = std::array{sizes.input, sizes.output, sizes.hidden}[index];
-    // An odd depth spreads the panels over the cache's sets.
     sections.layouts[index] = {product_of(spec, index).gates.count, units,  depth, kStoredWidth,
-                               (depth | 1) * kStoredWidth,          storage};
+                               panel_stride(depth, storage),        storage};
     sections.offsets[index] = sections.bytes;
     sections.bytes += round_up(sections.layouts[index].bytes_for(units), kLine);
   }
@@ -103,7 +99,7 @@ bool is_valid(const Header& header) {
          static_cast<Direction>(header.direction) <= Direction::Bidirectional &&
          header.flags <= (is_lstm(cell) ? kInputForget | kHasPeepholes : 0) &&
          std::min({header.input, header.hidden, header.output}) >= 0 &&
-         std::max({header.input, header.hidden, header.output}) <= kMostSize &&
+         std::max({header.input, header.hidden, header.output}) <= most_depth(storage) &&
          (header.output == header.hidden || cell == CellKind::ProjectedLstm) && header.clip >= 0 &&
          std::ranges::all_of(header.activations[0], is_function) &&
          std::ranges::all_of(header.activations[1], is_function) && header.reserved == 0;
@@ -133,7 +129,10 @@ Header header_for(const Problem& problem, ElementType storage) {
                                           static_cast<float>(beta)};
     }
   }
-  if (!is_valid(header)) reject("a packed layer's sizes must be at most ", kMostSize);
+  if (!is_valid(header)) {
+    reject("the input and hidden sizes must be at most ", most_depth(storage),
+           " with these weights, got ", header.input, " and ", header.hidden);
+  }
   return header;
 }
 
@@ -153,23 +152,26 @@ void write_constants(const Problem& problem, int direction, const CellSpec& spec
 }
 
 void write_panels(const Problem& problem, int direction, const ProductSpec& product,
-                  const PanelLayout& layout, const KernelSet& kernels, std::byte* target) {
+                  const PanelLayout& layout, const Grid* grids, const KernelSet& kernels,
+                  std::byte* target) {
   const View& source = problem.views[direction][product.matrix];
-  std::vector<float> group(layout.units == 0 ? 0 : layout.gates * layout.stride);
+  const int64_t hidden = problem.sizes.hidden;
+  StoredPanel panel(layout.depth, layout.type);
   for (int64_t first = 0; first < layout.units; first += layout.width) {
     const int64_t count = std::min(layout.width, layout.units - first);
-    std::ranges::fill(group, 0.0F);
     for (int64_t column = 0; column < layout.gates * count; ++column) {
       const int block =
           problem.layer.block_of(product.matrix, product.gates[static_cast<int>(column / count)]);
-      const int64_t row = block * problem.sizes.hidden + first + column % count;
-      float* const terms = &group[column / layout.width * layout.stride + column % layout.width];
-      for (int64_t k = 0; k < layout.depth; ++k) {
-        terms[k * layout.width] = element_of(source, row, k);
+      const int64_t row = block * hidden + first + column % count;
+      const int64_t lane = column % layout.width;
+      for (int64_t k = 0; k < layout.depth; ++k) panel.at(k, lane) = element_of(source, row, k);
+      if (grids != nullptr)
+        panel.set_grid(lane, grids[direction * hidden * problem.layer.gates() + row]);
+      if (lane + 1 == layout.width || column + 1 == layout.gates * count) {
+        panel.write(kernels, target);
+        target += layout.stride * size_of(layout.type);
       }
     }
-    store_weights(std::span(group).first(layout.panels_for(count) * layout.stride), layout.type,
-                  kernels, target + layout.bytes_for(first));
   }
 }
 
@@ -183,7 +185,7 @@ int64_t packed_size(const Problem& problem, ElementType storage, const KernelSet
 }
 
 void write_packed(const Problem& problem, ElementType storage, const KernelSet& kernels,
-                  std::span<std::byte> target) {
+                  std::span<std::byte> target, std::array<const Grid*, 2> grids) {
   const Header header = header_for(problem, storage);
   const CellSpec& spec = spec_of(problem.layer.cell, kernels);
   const PackedSections sections = sections_of(spec, problem.sizes, storage);
@@ -193,8 +195,10 @@ void write_packed(const Problem& problem, ElementType storage, const KernelSet& 
     write_constants(problem, direction, spec, sections.constant_width,
                     reinterpret_cast<float*>(own));
     for (int index = 0; index <= spec.stages.count; ++index) {
-      write_panels(problem, direction, product_of(spec, index), sections.layouts[index], kernels,
-                   own + sections.offsets[index]);
+      const ProductSpec& product = product_of(spec, index);
+      write_panels(problem, direction, product, sections.layouts[index],
+                   product.matrix == kProjection ? nullptr : grids[product.matrix == kR ? 1 : 0],
+                   kernels, own + sections.offsets[index]);
     }
   }
   std::memcpy(target.data(), &header, sizeof(header));
@@ -225,31 +229,11 @@ PackedLayer read_packed(std::span<const std::byte> bytes, const KernelSet& kerne
   return packed;
 }
 
-bool is_storage(ElementType type) {
-  return type == ElementType::Float32 || type == ElementType::Float16 ||
-         type == ElementType::BFloat16;
-}
-
 void seal_packed(std::span<std::byte> target) {
   std::memcpy(target.data(), kMagic.data(), sizeof(kMagic));
   std::memcpy(&target[offsetof(Header, version)], &kVersion, sizeof(kVersion));
   const uint64_t checksum = checksum_of(target);
   std::memcpy(&target[offsetof(Header, checksum)], &checksum, sizeof(checksum));
-}
-
-void store_weights(std::span<float> weights, ElementType storage, const KernelSet& kernels,
-                   std::byte* target) {
-  // A weight that is finite must stay so. These round to the half types' infinities.
-  const float bound = storage == ElementType::Float16    ? 65520.0F
-                      : storage == ElementType::BFloat16 ? 0x1.ffp127F
-                                                         : INFINITY;
-  for (const float weight : weights) {
-    if (std::abs(weight) >= bound && std::isfinite(weight)) {
-      reject("each weight must fit the type in `weights`, got ", weight, "; use a wider one");
-    }
-  }
-  kernels.single.store({View{target, storage, 0, 0, 1}, &kOnlyRow, 1, 0, false, std::ssize(weights),
-                        weights.data(), 0, kernels.single.lanes});
 }
 
 void check_packed_version(std::span<const std::byte> bytes) {

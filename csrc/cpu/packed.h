@@ -8,6 +8,7 @@
 
 #include "cpu/engine.h"
 #include "cpu/panels.h"
+#include "cpu/stored_panel.h"
 
 namespace onnxrnn::cpu {
 
@@ -29,15 +30,21 @@ struct PackedLayer {
   PackedSections sections;
   const std::byte* body = nullptr;
 
+  ElementType storage() const { return sections.layouts[0].type; }
   const std::byte* section(int direction, int64_t offset) const {
     return body + direction * sections.bytes + offset;
   }
 };
 
+inline bool is_quantised(const Problem& problem) {
+  return problem.packed != nullptr && problem.packed->storage() == ElementType::Int8;
+}
+
 // The problem's weights are float32. These throw ArgumentError for what the format cannot hold.
 int64_t packed_size(const Problem& problem, ElementType storage, const KernelSet& kernels);
+// For int8, `grids` may have one for each row of W and of R, direction after direction.
 void write_packed(const Problem& problem, ElementType storage, const KernelSet& kernels,
-                  std::span<std::byte> target);
+                  std::span<std::byte> target, std::array<const Grid*, 2> grids = {});
 
 // Quick, and enough to keep every kernel inside the bytes. Throws ArgumentError.
 PackedLayer read_packed(std::span<const std::byte> bytes, const KernelSet& kernels);
@@ -46,12 +53,9 @@ PackedLayer read_packed(std::span<const std::byte> bytes, const KernelSet& kerne
 // checksum.
 inline constexpr int64_t kPackedKindOffset = 12;
 inline constexpr int64_t kPackedHeaderBytes = 128;
-bool is_storage(ElementType type);
 // Writes the name, the version and the checksum.
 void seal_packed(std::span<std::byte> target);
 // These throw ArgumentError.
-void store_weights(std::span<float> weights, ElementType storage, const KernelSet& kernels,
-                   std::byte* target);
 void check_packed_version(std::span<const std::byte> bytes);
 void check_packed_size(std::span<const std::byte> bytes, int64_t expected);
 // Reads every byte, once the size has been checked.

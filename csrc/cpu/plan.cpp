@@ -121,8 +121,8 @@ const TinyKernel* tiny_kernel(const Problem& problem, const Machine& machine) {
   const Layer& layer = problem.layer;
   const Sizes<int64_t>& sizes = problem.sizes;
   // Arranging R for the kernel takes about as long as it saves in H / 4 steps.
-  if (problem.wide || layer.cell > CellKind::Lstm || sizes.batch > kMostSequences ||
-      sizes.steps < 2 + sizes.hidden / 4) {
+  if (problem.wide || is_quantised(problem) || layer.cell > CellKind::Lstm ||
+      sizes.batch > kMostSequences || sizes.steps < 2 + sizes.hidden / 4) {
     return nullptr;
   }
   const TinyKernels& kernels = machine.kernels->tiny[static_cast<int>(layer.cell)];
@@ -147,7 +147,8 @@ int64_t sweep_block(const Problem& problem) {
   const int gates = problem.layer.gates();
   const auto hidden = static_cast<double>(problem.sizes.hidden);
   ElementType type = problem.wide ? ElementType::Float64 : ElementType::Float32;
-  if (problem.packed != nullptr) type = problem.packed->sections.layouts[1].type;
+  if (problem.packed != nullptr) type = problem.packed->storage();
+  if (type == ElementType::Int8) return 0;  // a row's scale is known only once all of it is
   const double bytes = hidden * hidden * gates * static_cast<double>(size_of(type));
   if (problem.sizes.batch != 1 || problem.sizes.steps < 3 || bytes < kLeastBytes) return 0;
   return gates == 1 ? 64 : 32;

@@ -20,9 +20,8 @@ class Weights {
                  kElementTypeOf<T>},
                 nullptr,
                 kernels.multiply} {}
-  Weights(const Kernels<T>& kernels, const PanelLayout& layout, const std::byte* stored)
-      : kernels_(&kernels),
-        panels_{layout, stored, kernels.multiply_stored[static_cast<int>(layout.type)]} {}
+  Weights(const Kernels<T>& kernels, const Panels<T>& stored)
+      : kernels_(&kernels), panels_(stored) {}
 
   int gates() const { return panels_.gates; }
   bool packed() const { return panels_.data != nullptr; }

@@ -16,7 +16,8 @@ bool is_valid(const Description& description) {
   return description.kind == Description::kKind && description.reserved == 0 && form.is_valid() &&
          cpu::is_storage(description.storage) && description.activation <= Activation::Glu &&
          (description.activation != Activation::Glu || form.groups == 1) &&
-         (description.storage == cpu::ElementType::Float32 || form.rank == 0);
+         (description.storage == cpu::ElementType::Float32 || form.rank == 0) &&
+         form.inputs <= cpu::most_depth(description.storage);
 }
 
 // The layer's taps, phase after phase.
@@ -59,7 +60,7 @@ Layout::Layout(const Description& description)
       outputs(description.form.outputs / products),
       columns(cpu::round_up(outputs, kStoredWidth) *
               (description.activation == Activation::Glu ? 2 : 1)),
-      panel(((description.form.taps() * channels) | 1) * kStoredWidth),
+      panel(cpu::panel_stride(description.form.taps() * channels, description.storage)),
       constants(products * columns * (description.activation == Activation::Leaky ? 2 : 1)),
       bytes(cpu::kPackedHeaderBytes + constants * int64_t{sizeof(float)} +
             products * columns / kStoredWidth * panel * size_of(description.storage)) {}
@@ -77,24 +78,24 @@ void write_packed(const Description& description, const Weights& weights,
   std::ranges::fill(target, std::byte{0});
   auto* const constants = reinterpret_cast<float*>(&target[cpu::kPackedHeaderBytes]);
   auto* const panels = reinterpret_cast<std::byte*>(constants + layout.constants);
-  std::vector<float> panel(layout.panel);
+  cpu::StoredPanel panel(std::ssize(taps) * layout.channels, description.storage);
   for (int64_t first = 0; first < columns; first += kStoredWidth) {
-    std::ranges::fill(panel, 0.0F);
     for (int64_t lane = 0; lane < kStoredWidth; ++lane) {
       const int64_t row = row_in(description, layout, first + lane);
       if (row < 0) break;
       constants[first + lane] = weights.bias[row];
       if (layout.constants > columns) constants[columns + first + lane] = weights.slopes[row];
+      if (weights.grids != nullptr) panel.set_grid(lane, weights.grids[row]);
       int64_t term = 0;
       for (const int64_t tap : taps) {
         for (int64_t channel = 0; channel < layout.channels; ++channel) {
-          panel[term++ * kStoredWidth + lane] =
+          panel.at(term++, lane) =
               weights.weight[(row * layout.channels + channel) * std::ssize(taps) + tap];
         }
       }
     }
-    cpu::store_weights(panel, description.storage, kernels,
-                       panels + first / kStoredWidth * layout.panel * size_of(description.storage));
+    panel.write(kernels,
+                panels + first / kStoredWidth * layout.panel * size_of(description.storage));
   }
   std::memcpy(&target[cpu::kPackedKindOffset], &description, sizeof(description));
   cpu::seal_packed(target);

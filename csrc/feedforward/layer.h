@@ -7,6 +7,7 @@
 #include <span>
 
 #include "cpu/engine.h"
+#include "cpu/stored_panel.h"
 #include "feedforward/form.h"
 
 namespace onnxrnn::feedforward {
@@ -47,7 +48,8 @@ struct Weights {
   const float*
       weight;  // [outputs, inputs / groups, height, width]; a Glu's gates follow its values
   const float* bias;
-  const float* slopes;  // one for each output, for Leaky
+  const float* slopes;               // one for each output, for Leaky
+  const cpu::Grid* grids = nullptr;  // one for each output, if int8 weights have their own
 };
 
 // These throw ArgumentError.

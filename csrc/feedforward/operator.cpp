@@ -126,7 +126,8 @@ void meta_kernel(const ops::Invocation& invocation) {
 }
 
 Tensor pack(at::ScalarType storage, const Tensor& weight, const Tensor& bias, const Tensor& slopes,
-            at::IntArrayRef numbers, std::string_view activation, double low, double high) {
+            at::TensorList grids, at::IntArrayRef numbers, std::string_view activation, double low,
+            double high) {
   return ops::reporting_as("_pack_feedforward", [&] {
     const auto kind = std::ranges::find(kActivationNames, activation) - kActivationNames.begin();
     const Description description{.storage = ops::storage_type(storage),
@@ -149,7 +150,8 @@ Tensor pack(at::ScalarType storage, const Tensor& weight, const Tensor& bias, co
     Tensor packed = at::detail::empty_cpu({size}, at::kByte);
     write_packed(description,
                  {floats(weight, "weight", rows * (form.inputs / form.groups) * form.taps()),
-                  floats(bias, "bias", rows), floats(slopes, "slopes", rows)},
+                  floats(bias, "bias", rows), floats(slopes, "slopes", rows),
+                  ops::grids_of<1>(grids, rows)[0]},
                  ops::torch_kernels(),
                  {static_cast<std::byte*>(packed.mutable_data_ptr()), static_cast<size_t>(size)});
     return packed;
@@ -162,16 +164,15 @@ TORCH_LIBRARY_FRAGMENT(onnxrnn, library) {
   ops::define_packed(library, kDefinition, cpu_kernel, meta_kernel);
   library.def(
       "_pack_feedforward(ScalarType weights, Tensor weight, Tensor bias, Tensor slopes, "
-      "int[] form, str activation, float low, float high) -> Tensor");
+      "Tensor[] grids, int[] form, str activation, float low, float high) -> Tensor");
   library.impl("_pack_feedforward", torch::dispatch(c10::DispatchKey::CPU, pack));
 }
 
 ONNXRNN_SHIM aoti_torch_cpu__packed_feedforward(Tensor* x, Tensor* packed, const int64_t* form,
                                                 int64_t count, Tensor** y) {
-  ops::reporting_as(kDefinition.name, [&] {
+  return ops::run_for_package(kDefinition.name, [&] {
     ops::hand_over(forward(*x, *packed, {form, static_cast<size_t>(count)}), y);
   });
-  return 0;
 }
 
 }  // namespace onnxrnn::feedforward

@@ -152,6 +152,8 @@ class Convolution {
                         (static_cast<double>(depth_) + kPointwiseWork);
     const int parts = parts_for(work, machine);
     auto* const rows = scratch.take<float>({parts, block_, rows_stride_});
+    const int64_t quantised_size = is_quantised() ? block_ * cpu::quantised_row(depth_) : 0;
+    auto* const quantised = scratch.take<float>({parts, quantised_size});
     auto* const sums = scratch.take<float>({parts, block_, sums_stride_});
     // With few windows the weights are the larger side, so each thread takes some of those.
     const bool by_columns = windows_ < layout_.columns && !is_depthwise_;
@@ -163,7 +165,8 @@ class Convolution {
       for (int64_t first = windows.begin; first < windows.end; first += block_) {
         for (int64_t group = 0; group < layout_.products; ++group) {
           run_block({first, std::min(first + block_, windows.end)}, group, columns,
-                    rows + part * block_ * rows_stride_, sums + part * block_ * sums_stride_,
+                    {rows + part * block_ * rows_stride_, quantised + part * quantised_size,
+                     sums + part * block_ * sums_stride_},
                     last_first);
         }
       }
@@ -171,8 +174,18 @@ class Convolution {
   }
 
  private:
-  void run_block(Range windows, int64_t group, Range columns, float* rows, float* sums,
+  struct Buffers {
+    float* rows;
+    float* quantised;
+    float* sums;
+  };
+
+  bool is_quantised() const { return layer_.storage == cpu::ElementType::Int8; }
+
+  void run_block(Range windows, int64_t group, Range columns, Buffers buffers,
                  bool last_first) const {
+    float* const rows = buffers.rows;
+    float* const sums = buffers.sums;
     const auto each_line = [&](int64_t channels, float* target, int64_t stride, const auto& body) {
       const float* const x = x_.data + group * channels * x_.channel;
       for_each_line(
@@ -193,9 +206,14 @@ class Convolution {
     for (int64_t first = columns.begin; first < columns.end; first += sums_stride_) {
       const int64_t count = std::min(sums_stride_, columns.end - first);
       const auto multiply = [&](const float* a, int64_t a_row, int64_t height, float* target) {
-        kernels_.single.multiply_stored[static_cast<int>(layer_.storage)](
-            {a, a_row, weights(group, first), layout_.panel, target, sums_stride_, height, count,
-             depth_, false, last_first});
+        if (is_quantised()) {
+          kernels_.int8->quantise(a, a_row, height, depth_, buffers.quantised);
+          a = buffers.quantised;
+          a_row = cpu::quantised_row(depth_);
+        }
+        kernels_.stored_product(layer_.storage)({a, a_row, weights(group, first), layout_.panel,
+                                                 target, sums_stride_, height, count, depth_, false,
+                                                 last_first});
       };
       if (gathers_) {
         multiply(rows, rows_stride_, windows.size(), sums);

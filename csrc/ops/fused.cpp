@@ -121,21 +121,25 @@ Tensors fused_forward(const Call& call, const Namer& name_of, at::Tensor* record
 }
 
 cpu::ElementType storage_type(at::ScalarType weights) {
+  if (weights == at::kChar) return cpu::ElementType::Int8;
   if (weights != at::kFloat && weights != at::kHalf && weights != at::kBFloat16) {
-    reject("weights must be float32, float16 or bfloat16, got ", c10::getDtypeNames(weights).first);
+    reject("weights must be float32, float16, bfloat16 or int8, got ",
+           c10::getDtypeNames(weights).first);
   }
   return element_type(weights);
 }
 
-at::Tensor pack_weights(const Call& call, const Namer& name_of, at::ScalarType weights) {
+at::Tensor pack_weights(const Call& call, const Namer& name_of, at::ScalarType weights,
+                        at::TensorList grids) {
   const cpu::ElementType storage = storage_type(weights);
   const Binding binding(call, name_of);
   if (call.input(kX).scalar_type() != at::kFloat) reject("only float32 tensors can be packed");
   const int64_t size = cpu::packed_size(binding.problem, storage, torch_kernels());
   at::Tensor packed = uninitialised({size}, at::kByte);
-  cpu::write_packed(
-      binding.problem, storage, torch_kernels(),
-      {static_cast<std::byte*>(packed.mutable_data_ptr()), static_cast<size_t>(size)});
+  cpu::write_packed(binding.problem, storage, torch_kernels(),
+                    {static_cast<std::byte*>(packed.mutable_data_ptr()), static_cast<size_t>(size)},
+                    grids_of<2>(grids, binding.problem.sizes.hidden * call.layer.gates() *
+                                           call.layer.directions()));
   return packed;
 }
 

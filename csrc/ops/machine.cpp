@@ -10,12 +10,12 @@
 namespace onnxrnn::ops {
 namespace {
 
-const cpu::KernelSet* choose_kernels() {
+cpu::KernelSet choose_kernels() {
   const std::string capability = at::get_cpu_capability();
   cpu::InstructionSet limit = cpu::InstructionSet::Baseline;
   if (capability == "AVX2") limit = cpu::InstructionSet::Avx2;
   if (capability == "AVX512") limit = cpu::InstructionSet::Avx512;
-  return cpu::runnable_kernels(limit).back();
+  return cpu::best_kernels(limit);
 }
 
 // at::parallel_for is inline, and would tie this library to an OpenMP runtime of its own.
@@ -48,8 +48,8 @@ InterruptCheck interrupt_check() {
 }
 
 const cpu::KernelSet& torch_kernels() {
-  static const cpu::KernelSet* const kernels = choose_kernels();
-  return *kernels;
+  static const cpu::KernelSet kernels = choose_kernels();
+  return kernels;
 }
 
 cpu::Machine torch_machine() {

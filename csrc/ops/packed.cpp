@@ -103,16 +103,17 @@ void run_kernel(const Invocation& invocation) {
   invocation.finish(run_packed(invocation.parse(), invocation.namer()));
 }
 
-int32_t run_for_package(const Definition& definition, std::initializer_list<c10::IValue> arguments,
-                        std::initializer_list<Tensor**> handles) {
+int32_t run_shim(const Definition& definition, std::initializer_list<c10::IValue> arguments,
+                 std::initializer_list<Tensor**> handles) {
   const Namer name_of = [&](int index) {
     return find_operator(definition.name).schema().arguments()[index].name();
   };
-  Tensors results = reporting_as(definition.name,
-                                 [&] { return run_packed(definition.parse(arguments), name_of); });
-  for (size_t index = 0; Tensor** const handle : handles)
-    hand_over(std::move(results[index++]), handle);
-  return 0;
+  return run_for_package(definition.name, [&] {
+    Tensors results = run_packed(definition.parse(arguments), name_of);
+    for (size_t index = 0; Tensor** const handle : handles) {
+      hand_over(std::move(results[index++]), handle);
+    }
+  });
 }
 
 c10::IValue optional(Tensor** tensor) {
@@ -147,11 +148,14 @@ void other_device_kernel(const Invocation& /*invocation*/) {
       "layer that was not packed.");
 }
 
-// _pack_NAME(ScalarType weights, <NAME's arguments>) -> Tensor. X gives only the input size.
+// _pack_NAME(ScalarType weights, Tensor[] grids, <NAME's arguments>) -> Tensor. X gives only the
+// input size.
 void pack_kernel(const Invocation& invocation) {
   const at::ScalarType storage =
       torch::jit::peek(invocation.stack, 0, invocation.count()).toScalarType();
-  Tensor packed = pack_weights(invocation.parse(), invocation.namer(), storage);
+  Tensor packed =
+      pack_weights(invocation.parse(), invocation.namer(), storage,
+                   torch::jit::peek(invocation.stack, 1, invocation.count()).toTensorVector());
   torch::jit::drop(invocation.stack, invocation.count());
   invocation.stack.emplace_back(std::move(packed));
 }
@@ -160,12 +164,11 @@ void pack_kernel(const Invocation& invocation) {
 std::string check_packed(const Tensor& packed) {
   return reporting_as("_check_packed", [&] {
     const PackedBytes bytes(packed);
-    const auto type =
-        feedforward::is_feedforward(bytes.span())
-            ? feedforward::read_packed(bytes.span()).storage
-            : cpu::read_packed(bytes.span(), torch_kernels()).sections.layouts[0].type;
+    const auto type = feedforward::is_feedforward(bytes.span())
+                          ? feedforward::read_packed(bytes.span()).storage
+                          : cpu::read_packed(bytes.span(), torch_kernels()).storage();
     cpu::check_packed_sum(bytes.span());
-    return std::array{"float32", "float64", "float16", "bfloat16"}[static_cast<int>(type)];
+    return std::array{"float32", "float64", "float16", "bfloat16", "int8"}[static_cast<int>(type)];
   });
 }
 
@@ -243,16 +246,16 @@ TORCH_LIBRARY_FRAGMENT(onnxrnn, library) {
   }
   for (const std::string_view name : kPackable) {
     const Definition& definition = definition_named(name);
-    library.def(
-        c10::str("_pack_", name, "(ScalarType weights, ", definition.parameters, ") -> Tensor")
-            .c_str());
+    library.def(c10::str("_pack_", name, "(ScalarType weights, Tensor[] grids, ",
+                         definition.parameters, ") -> Tensor")
+                    .c_str());
   }
   library.def("_check_packed(Tensor packed) -> str", check_packed);
 }
 
 TORCH_LIBRARY_IMPL(onnxrnn, CPU, library) {
   for (const std::string_view name : kPackable) {
-    register_kernel(library, c10::str("_pack_", name), definition_named(name), pack_kernel, 1);
+    register_kernel(library, c10::str("_pack_", name), definition_named(name), pack_kernel, 2);
   }
 }
 
@@ -260,20 +263,20 @@ ONNXRNN_SHIM aoti_torch_cpu__packed_lstm(Tensor* x, Tensor** lengths, Tensor** h
                                          Tensor* packed, int64_t hidden, int64_t output,
                                          int64_t directions, int64_t layout, int32_t sequences,
                                          Tensor** y, Tensor** y_h, Tensor** y_c) {
-  return run_for_package(kRunning[0],
-                         {*x, optional(lengths), optional(h), optional(c), *packed, hidden, output,
-                          directions, layout, sequences != 0},
-                         {y, y_h, y_c});
+  return run_shim(kRunning[0],
+                  {*x, optional(lengths), optional(h), optional(c), *packed, hidden, output,
+                   directions, layout, sequences != 0},
+                  {y, y_h, y_c});
 }
 
 ONNXRNN_SHIM aoti_torch_cpu__packed_rnn(Tensor* x, Tensor** lengths, Tensor** h, Tensor** c,
                                         Tensor* packed, int64_t hidden, int64_t output,
                                         int64_t directions, int64_t layout, int32_t sequences,
                                         Tensor** y, Tensor** y_h) {
-  return run_for_package(kRunning[1],
-                         {*x, optional(lengths), optional(h), optional(c), *packed, hidden, output,
-                          directions, layout, sequences != 0},
-                         {y, y_h});
+  return run_shim(kRunning[1],
+                  {*x, optional(lengths), optional(h), optional(c), *packed, hidden, output,
+                   directions, layout, sequences != 0},
+                  {y, y_h});
 }
 
 }  // namespace onnxrnn::ops

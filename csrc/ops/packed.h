@@ -14,6 +14,17 @@
 
 namespace onnxrnn::ops {
 
+// A package shows all of an error's text, which for torch's own holds a stack trace.
+template <class Body>
+int32_t run_for_package(std::string_view name, const Body& body) {
+  try {
+    reporting_as(name, body);
+  } catch (const c10::Error& error) {
+    throw std::runtime_error(error.what_without_backtrace());
+  }
+  return 0;
+}
+
 // Gives a result to the package that called a shim, which then owns it.
 inline void hand_over(at::Tensor result, at::Tensor** handle) {
   *handle = std::make_unique<at::Tensor>(std::move(result)).release();

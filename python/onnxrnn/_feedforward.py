@@ -78,7 +78,13 @@ class Feedforward:
     def rank(self) -> int:
         return self.weight.dim() - 2
 
-    def pack(self, weights: torch.dtype, channels_last: bool) -> PackedFeedforward | None:
+    @property
+    def is_large(self) -> bool:
+        return self.weight.numel() >= _SMALL
+
+    def pack(
+        self, weights: torch.dtype, channels_last: bool, grids: Sequence[Tensor] = ()
+    ) -> PackedFeedforward | None:
         """None if the format cannot hold the layer."""
         rows, channels, *kernel = self.weight.shape
         outputs = rows // 2 if self.activation == "glu" else rows
@@ -86,12 +92,12 @@ class Feedforward:
         form += [outputs, self.groups, *[1, 1, 1, 0, 0] * (2 - self.rank)]
         for axis in zip(kernel, self.stride, self.dilation, self.before, self.after, strict=True):
             form += axis
-        if self.rank > 0 or self.weight.numel() < _SMALL:
+        if self.rank > 0 or not self.is_large:
             weights = torch.float32
         tensors = (x.contiguous() for x in (self.weight, self.bias, self.slopes.expand(rows)))
         try:
             packed = torch.ops.onnxrnn._pack_feedforward(
-                weights, *tensors, form, self.activation, *self.bounds
+                weights, *tensors, grids, form, self.activation, *self.bounds
             )
         except RuntimeError:
             return None

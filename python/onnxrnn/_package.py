@@ -55,6 +55,7 @@ class Package:
 
     def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
         self.onnx_source = manifest["onnx_source"]
+        self._storage_types = {getattr(torch, name) for name in manifest.get("weights", ())}
         self._arguments, self._inputs = manifest["arguments"], manifest["inputs"]
         self._conditions = [
             (text, compile(text, "<condition>", "eval")) for text in manifest["conditions"]

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from onnxrnn import _functional, _shortcuts
 
-STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 CALL_INPUTS = ("X", "sequence_lens", "initial_h", "initial_c")
 _DESCRIPTION = slice(12, 120)  # the header's bytes that say which layer this is
 
@@ -30,7 +30,7 @@ def prepack(
     Args:
         op: "lstm", "gru" or "rnn".
         W, R, B, P: That function's weights, in float32. They are copied.
-        weights: How W and R are stored: float32, float16 or bfloat16. Inputs, sums, states and
+        weights: How W and R are stored: float32, float16, bfloat16 or int8. Inputs, states and
             results are float32 in any case.
         attributes: That function's attributes, such as `direction` or `layout`.
 
@@ -53,17 +53,27 @@ def prepack(
     )
 
 
-def pack_call(op: str, tensors: dict[str, Any], weights: torch.dtype, keywords: Any) -> "Packed":
-    """From the weights and the keywords of a call of `torch.ops.onnxrnn.<op>`."""
+def pack_call(
+    op: str, tensors: dict[str, Any], weights: torch.dtype, keywords: Any, grids: Any = ()
+) -> "Packed":
+    """From the weights and the keywords of a call of `torch.ops.onnxrnn.<op>`.
+
+    Weights that were quantised before have `grids`: for W and R, each row's scale and zero point.
+    """
     layout = keywords.get("layout", 0)
-    packed = pack(op, {}, tensors, weights, keywords)
+    packed = pack(op, {}, tensors, weights, keywords, grids)
     directions, _, hidden = tensors["R"].shape
     sizes = hidden, hidden, directions, layout, bool(keywords.get("return_sequences", True))
     return (PackedLSTM if op == "lstm" else PackedRNN)(packed, sizes)
 
 
 def pack(
-    op: str, absent: dict[str, None], tensors: dict[str, Any], weights: Any, keywords: Any
+    op: str,
+    absent: dict[str, None],
+    tensors: dict[str, Any],
+    weights: Any,
+    keywords: Any,
+    grids: Any = (),
 ) -> Tensor:
     """The first of `tensors` multiplies the input."""
     check_storage_type(weights)
@@ -82,7 +92,7 @@ def pack(
     no_steps = first.new_empty(0, 0, *first.shape[-1:])
     with torch.inference_mode(False):  # the buffer may be loaded into later
         return getattr(torch.ops.onnxrnn, f"_pack_{op}")(
-            weights, no_steps, **absent, **given, **keywords
+            weights, grids, no_steps, **absent, **given, **keywords
         )
 
 
@@ -99,6 +109,13 @@ def storage_type_of(tensor: Any) -> torch.dtype | None:
         return getattr(torch, torch.ops.onnxrnn._check_packed(tensor))
     except RuntimeError:
         return None
+
+
+def storage_types_of(model: Any) -> set[Any]:
+    """Those of a module's packed layers, or a package's."""
+    if isinstance(model, nn.Module):
+        return set(map(storage_type_of, model.state_dict().values())) - {None}
+    return getattr(model, "_storage_types", set())
 
 
 class Packed(nn.Module):
@@ -119,7 +136,8 @@ class Packed(nn.Module):
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         if requires_grad:
             raise RuntimeError(
-                "packed weights have no gradients: train the original, and pack it again"
+                "packed weights have no gradients: train the original and pack it again, or "
+                "convert with trainable=True"
             )
         return self
 

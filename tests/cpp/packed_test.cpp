@@ -6,9 +6,10 @@
 namespace onnxrnn::cpu {
 namespace {
 
-constexpr std::array kStorages{ElementType::Float32, ElementType::Float16, ElementType::BFloat16};
+constexpr std::array kStorages{ElementType::Float32, ElementType::Float16, ElementType::BFloat16,
+                               ElementType::Int8};
 
-// Multiples of 1/256 below 1 are exact in every storage type.
+// Multiples of 1/256 below 1 are exact in every float type.
 template <class T>
 Sample<T> sample_of(const Shape& shape) {
   Sample<T> sample(shape);
@@ -45,7 +46,8 @@ TEST_P(Packed, MatchesTheEquationsWhicheverInstructionSetPackedIt) {
       shared.run_packed({GetParam(), 3, run_on_new_threads}, bytes, true);
       EXPECT_TRUE(shared.values == alone.values);
       expected.for_each_operand([&](int d, Operand operand) {
-        expect_close(alone.values[d][operand], expected.values[d][operand], 3e-6, operand);
+        expect_close(alone.values[d][operand], expected.values[d][operand],
+                     storage == ElementType::Int8 ? 5e-2 : 3e-6, operand);
       });
     }
   }
@@ -57,7 +59,8 @@ TEST_P(Packed, RefusesOrSafelyRunsAnyDamage) {
   int runs = 0;
   for (const Shape& shape : shapes_of({{3, 2, 5, 19}})) {
     if (shape.cell == CellKind::Sru) continue;
-    const auto whole = Sample<float>(shape).pack(*GetParam(), kStorages[random() % 3]);
+    const auto whole =
+        Sample<float>(shape).pack(*GetParam(), kStorages[random() % kStorages.size()]);
     for (int trial = 0; trial < 400; ++trial) {
       const size_t size = trial % 8 == 0 ? random() % (whole.size() + 200) : whole.size();
       std::vector<std::byte> bytes(size);

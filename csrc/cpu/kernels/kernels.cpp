@@ -48,6 +48,7 @@ constexpr Kernels<T> kernels() noexcept {
 }  // namespace
 
 extern const feedforward::Kernels kFeedforward;
+extern const Int8Kernels kInt8;
 
 extern constinit const KernelSet kKernels{
     ONNXRNN_ISA_NAME,
@@ -55,6 +56,7 @@ extern constinit const KernelSet kKernels{
     kernels<double>(),
     {tiny_kernels<RnnCell>(), tiny_kernels<GruCell>(), tiny_kernels<GruLinearBeforeResetCell>(),
      tiny_kernels<LstmCell<false>>()},
-    &kFeedforward};
+    &kFeedforward,
+    &kInt8};
 
 }  // namespace onnxrnn::cpu::ONNXRNN_ISA

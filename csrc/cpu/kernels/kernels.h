@@ -16,8 +16,8 @@ struct Kernels;
 namespace onnxrnn::cpu {
 
 // Packed weights hold these numbers.
-enum class ElementType : uint8_t { Float32, Float64, Float16, BFloat16 };
-inline constexpr int kElementTypes = 4;
+enum class ElementType : uint8_t { Float32, Float64, Float16, BFloat16, Int8 };
+inline constexpr int kFloatTypes = 4;
 
 constexpr int64_t size_of(ElementType type) {
   switch (type) {
@@ -28,12 +28,16 @@ constexpr int64_t size_of(ElementType type) {
     case ElementType::Float16:
     case ElementType::BFloat16:
       return 2;
+    case ElementType::Int8:
+      return 1;
   }
   __builtin_unreachable();
 }
 
 // How many columns a panel of stored weights has, on every instruction set.
 inline constexpr int kStoredWidth = 16;
+// Bytes before an int8 panel's weights: its columns' scales, zero points, and sums less those.
+inline constexpr int64_t kInt8PanelHead = int64_t{3} * kStoredWidth * sizeof(float);
 
 template <class T>
 inline constexpr ElementType kElementTypeOf =
@@ -212,7 +216,7 @@ struct Kernels {
   int64_t lanes;
   int64_t tile_vectors;  // how wide the tile for many rows is
   void (*multiply)(const Product<T>&);
-  std::array<void (*)(const Product<T>&), kElementTypes> multiply_stored;  // for float only
+  std::array<void (*)(const Product<T>&), kFloatTypes> multiply_stored;  // for float only
   void (*dot)(const DotProduct<T>&);
   void (*pack)(const Packing<T>&);
   void (*load)(const Transfer<T>&);
@@ -222,12 +226,30 @@ struct Kernels {
   std::array<CellKernels<T>, kCellKinds> cells;
 };
 
+// How many floats' room a quantised row takes, in any instruction set's form.
+[[gnu::always_inline]] constexpr int64_t quantised_row(int64_t depth) {
+  return 16 + (depth + 63) / 64 * 32;
+}
+
+struct Int8Kernels {
+  const char* name;
+  void (*quantise)(const float* a, int64_t a_row, int64_t rows, int64_t depth, float* target);
+  // Its A is quantised. It takes whole panels and the whole depth, and does not accumulate.
+  void (*multiply)(const Product<float>&);
+};
+
 struct KernelSet {
   const char* name;
   Kernels<float> single;
   Kernels<double> wide;
   std::array<TinyKernels, 4> tiny;  // for the first four of CellKind
   const feedforward::Kernels* feedforward;
+  const Int8Kernels* int8;
+
+  auto stored_product(ElementType type) const {
+    return type == ElementType::Int8 ? int8->multiply
+                                     : single.multiply_stored[static_cast<int>(type)];
+  }
 };
 
 }  // namespace onnxrnn::cpu

@@ -115,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
             "--freeze",
             nargs="?",
             const="float32",
-            choices=("float32", "float16", "bfloat16"),
+            choices=("float32", "float16", "bfloat16", "int8"),
             help="pack the weights, in float32 unless another type is given",
         )
     return parser

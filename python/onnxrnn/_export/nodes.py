@@ -169,7 +169,8 @@ def _refuse(name: str, g: Graph, arguments: Arguments) -> NoReturn:
 
 def _refuse_packed(g: Graph, arguments: Arguments) -> NoReturn:
     raise NoOnnxNodeError(
-        "packed weights cannot be exported to ONNX: export the module before it is frozen"
+        "packed weights cannot be exported to ONNX: export the module before it is frozen, "
+        "or a quantised model after converting it with trainable=True"
     )
 
 

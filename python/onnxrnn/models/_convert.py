@@ -1,5 +1,7 @@
 """`convert`: reads an ONNX model, translates it, runs the passes and assembles an FX module."""
 
+import warnings
+
 import torch
 from torch import fx
 
@@ -8,6 +10,7 @@ from ._graph.builder import Builder
 from ._passes import run_passes
 from ._read.graphs import read_opsets
 from ._read.loading import Model, load_model
+from ._read.quantised import for_conversion
 from ._read.signature import Constants, InputShapes, Signature
 from ._translate.inputs import declare_inputs
 from ._translate.outputs import return_outputs
@@ -43,7 +46,7 @@ def convert(
     """
     if not isinstance(trainable, bool):
         raise TypeError(f"trainable must be a bool, got {type(trainable).__name__}")
-    proto = load_model(model)
+    proto = for_conversion(load_model(model), trainable)
     # The result must not depend on the caller's modes.
     with (
         torch.inference_mode(False),
@@ -56,4 +59,11 @@ def convert(
         inputs = declare_inputs(b, proto.graph, signature)
         return_outputs(b, translator.translate_model(b, proto.graph, inputs))
         run_passes(b)
-        return assemble_model(b, translator.name_of, translator.is_stored, signature.to_json())
+        module = assemble_model(b, translator.name_of, translator.is_stored, signature.to_json())
+    if trainable and (quantised := translator.quantised_weights()):
+        warnings.warn(
+            f"the quantised weights {quantised!a} are not trained: only those of dynamically "
+            "quantised layers become parameters",
+            stacklevel=2,
+        )
+    return module

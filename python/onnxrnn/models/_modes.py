@@ -10,7 +10,7 @@ from torch import nn
 @contextmanager
 def in_eval_mode(module: Any) -> Iterator[None]:
     modules = module.modules() if isinstance(module, nn.Module) else ()
-    training = [each for each in modules if each.training]
+    training = [each for each in modules if getattr(each, "training", False)]  # frozen ones lack it
     for each in training:
         each.training = False
     try:

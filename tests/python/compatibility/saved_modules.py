@@ -202,6 +202,38 @@ def frozen_convolutions():
     return onnxrnn.freeze(onnxrnn.convert(_with_weights(_CONVOLUTIONS, shapes)))
 
 
+class Int8(torch.nn.Module):
+    """Our own quantisation, and a file's, whose weights are unsigned and have zero points."""
+
+    def __init__(self):
+        super().__init__()
+        layers = torch.nn.GRU(I, 19), torch.nn.Linear(19, 864)
+        self.gru, self.linear = (onnxrnn.freeze(each, weights=torch.int8) for each in layers)
+        model = _with_weights(_QUANTISED, {})
+        for name, terms in (("W", I), ("R", H)):
+            integers = torch.randint(256, (1, terms, 4 * H), dtype=torch.uint8)
+            for suffix, x in [
+                ("", integers),
+                ("z", integers[:, 0]),
+                ("s", torch.rand(1, 4 * H) / 200),
+            ]:
+                model.graph.initializer.append(numpy_helper.from_array(x.numpy(), name + suffix))
+        self.converted = onnxrnn.convert(model)
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> list[torch.Tensor]:
+        # One step, as a later one may round another way on another instruction set.
+        y = self.gru(x[:1])[0]
+        return [y, self.linear(x.repeat(1, 1, 7)[..., :19])[..., :20], self.converted(x[:1])]
+
+
+_QUANTISED = """
+<ir_version: 10, opset_import: ["" : 18, "com.microsoft" : 1]>
+quantised (float[T, N, 3] x) => (y) {
+    y = com.microsoft.DynamicQuantizeLSTM<hidden_size = 4>(x, W, R, "", "", "", "", "", Ws, Wz, Rs, Rz)
+}
+"""  # noqa: E501
+
+
 CASES = {
     "operators": Operators,
     "layers": Layers,
@@ -211,4 +243,5 @@ CASES = {
     "frozen_layers": lambda: onnxrnn.freeze(Layers()),
     "frozen_converted": lambda: onnxrnn.freeze(converted()),
     "frozen_convolutions": frozen_convolutions,
+    "int8": Int8,
 }

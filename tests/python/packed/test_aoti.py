@@ -159,6 +159,8 @@ def test_no_compiler_and_kept_state(tmp_path):
         onnxrnn.to_aoti(*arguments)
     with pytest.raises(RuntimeError, match="keeps state in 'total'"):
         onnxrnn.to_aoti(*arguments)
+    with pytest.raises(RuntimeError, match=r"writes to example_inputs\[0\]"):
+        onnxrnn.to_aoti(nn.ReLU(inplace=True), *arguments[1:])
     assert not list(tmp_path.iterdir())
 
 

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -116,6 +117,56 @@ def test_a_layer_whose_weights_are_used_stays():
         assert_same(frozen.get_submodule(part)(x), model.get_submodule(part)(x))
     assert frozen.rest[0].out_features == 8
     assert next(frozen.rest.parameters()).dtype == torch.float32
+
+
+class AskingTheClass(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = layer(x.mT).mT if isinstance(layer, nn.Conv1d) else layer(x)
+        return x
+
+
+def through_its_weight(layer, x):
+    return x @ layer.weight
+
+
+class WithHelpers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.helped, self.asked, self.set_up = (nn.Linear(8, 8) for _ in range(3))
+        self.reset()
+
+    def reset(self):
+        self.set_up.bias.data.zero_()
+
+    def zeros(self):
+        return self.asked.weight.new_zeros(8)
+
+    def forward(self, x):
+        return through_its_weight(self.helped, x)
+
+
+def test_loops_helpers_and_other_methods_keep_their_layers():
+    x = torch.randn(2, 8, 8)
+    for model in (AskingTheClass(nn.Conv1d(8, 8, 1), nn.Linear(8, 8)), WithHelpers()):
+        assert_same((frozen := onnxrnn.freeze(model))(x), model(x))
+    assert frozen.zeros().shape == (8,) and is_packed(frozen.set_up)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: F.linear(self.layer(x), self.layer.weight.t()),
+        lambda self, x: (w := self.layer.weight.clone(), w.mul_(2), F.linear(x, w))[-1],
+        lambda self, x: (self.total.add_(x.t() @ x), torch.matmul(x, self.total))[-1],
+    ],
+    ids=["tied", "scaled in place", "updated"],
+)
+def test_a_users_fx_graph(forward):
+    model, x = type("Traced", (nn.Module,), {"forward": forward})(), torch.randn(3, 8)
+    model.layer, model.total = nn.Linear(8, 8), nn.Parameter(torch.eye(8), requires_grad=False)
+    frozen = onnxrnn.freeze(torch.fx.symbolic_trace(model))
+    assert_same(frozen(x), model(x))
 
 
 def test_nan_spoils_only_its_windows():

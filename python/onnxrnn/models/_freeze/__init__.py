@@ -26,8 +26,8 @@ def freeze(module: nn.Module, *, weights: torch.dtype = torch.float32) -> Any:
         module: A float32 module on the CPU: one from `convert`, or any with recurrent layers of
             `torch.nn` or `onnxrnn.nn`. It is not changed. A layer that might behave differently
             once packed is copied as it is, with a warning that says why.
-        weights: How the weights of recurrent and large linear layers are stored: float32, float16
-            or bfloat16. Inputs, sums, states and results are float32 in any case.
+        weights: How the weights of recurrent and large linear layers are stored: float32, float16,
+            bfloat16 or int8. Inputs, states and results are float32 in any case.
 
     Returns:
         The copy, in eval mode and without gradients.
@@ -75,6 +75,8 @@ def _pack(part: nn.Module, whole: nn.Module, weights: torch.dtype) -> str | None
         isinstance(part, PackedLSTM | PackedRNN)
         and (stored := storage_type_of(part.packed)) != weights
     ):
+        if stored == torch.int8:  # as in a quantised model, which has no other form
+            return None
         return f"it is already packed, as {stored}; freeze the original"
     elif is_recurrent(part):
         if obstacle := obstacle_to_packing(part, whole):

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
+
+_WRITING_OPERATORS = ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")
 
 
 class Varies(Exception):
@@ -26,6 +29,9 @@ class Constants:
                 varies = node.op != "get_attr"
             if varies:
                 self._varying.add(node)
+        written = (x for node in module.graph.nodes for x in _written_by(node))
+        if not self._varying.issuperset(written):  # any member may be an alias of that one
+            self._varying.update(module.graph.nodes)
 
     def _is_operand(self, node: Any) -> bool:
         is_read = node.target is operator.getitem and node.args[0].op == "placeholder"
@@ -40,10 +46,10 @@ class Constants:
         return self._known[node]
 
     def _compute(self, node: Any) -> Any:
-        if node.op == "get_attr":
-            return operator.attrgetter(node.target)(self._module)
         if node in self._varying:
             raise Varies
+        if node.op == "get_attr":
+            return operator.attrgetter(node.target)(self._module)
         if self._outer and self._is_operand(node):
             return self._outer[self._operands[node.args[1]]]
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.__getitem__)
@@ -56,3 +62,13 @@ class Constants:
             torch.set_rng_state(before)
             raise Varies
         return result
+
+
+def _written_by(node: fx.Node) -> list[fx.Node]:
+    if node.op not in ("call_function", "call_method"):
+        return []
+    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    is_builtin = getattr(node.target, "__module__", "") == "_operator"
+    in_place = name in _WRITING_OPERATORS if is_builtin else name.endswith("_")
+    written = node.args[:1] if in_place or node.kwargs.get("inplace") else node.kwargs.get("out")
+    return [x for x in pytree.tree_leaves(written) if isinstance(x, fx.Node)]

@@ -27,9 +27,12 @@ def pack_graph(module: fx.GraphModule, weights: torch.dtype) -> None:
     packer.pack(module, Constants(module, None, {}))
     if packer.has_channels_last:
         _return_contiguous(module)
+    called = {node.target for node in module.graph.nodes if node.op == "call_module"}
     for name in members - {node.target for node in module.graph.find_nodes(op="get_attr")}:
         owner, _, member = str(name).rpartition(".")
-        delattr(module.get_submodule(owner), member)
+        # A submodule that is called may use its own member.
+        if not any(f"{owner}.".startswith(f"{each}.") for each in called):
+            delattr(module.get_submodule(owner), member)
     if isinstance(module, ConvertedModule):
         for name, parameter in list(module.named_parameters(recurse=False)):
             delattr(module, name)

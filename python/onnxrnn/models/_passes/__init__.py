@@ -11,6 +11,7 @@ from . import (
     hard_swish,
     phase_of_zero,
     product_without_flattening,
+    quantised_layers,
     short_convolution_as_product,
     skip_unused_sequence,
 )
@@ -26,7 +27,7 @@ PASSES = (
         skip_unused_sequence,
         phase_of_zero,
     ),
-    (short_convolution_as_product,),
+    (short_convolution_as_product, quantised_layers),
 )
 
 

@@ -175,6 +175,10 @@ def integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor 
     return torch.matmul(a, b if b_zero is None else b - b_zero).long().int()
 
 
+def dequantise(integers: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    return (integers.to(scale.dtype) - zero) * scale
+
+
 def copy_each(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.clone() for tensor in tensors]
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from ... import _package
 from ..._library import library_path
+from ..._packed import storage_types_of
 from .._freeze import frozen_copy
 from .._runtime.free_sizes import without_assumptions
 from .arguments import read_arguments
@@ -61,10 +63,24 @@ def to_aoti(
     require_compiler()
     module = frozen_copy(module, torch.float32, keeps_packed=True)
     refuse_kept_state(module, inputs, buffers_carry=False)
+    _refuse_written_inputs(module, inputs)
     with torch.no_grad():
         program = export_loosely(module, inputs, dynamic_shapes)
     with draft_of(target) as draft:
         write_package(module, program, draft)
+
+
+def _refuse_written_inputs(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """A package gets a copy of an input with other strides, so the caller's would not change."""
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        copies = pytree.tree_map_only(Tensor, Tensor.clone, inputs)
+        module(*copies)
+    for keys, x in pytree.tree_leaves_with_path(copies):
+        if isinstance(x, Tensor) and x._version > 0:
+            raise RuntimeError(
+                f"the module writes to example_inputs{pytree.keystr(keys)}, which a package cannot "
+                "do. Return the new value instead."
+            )
 
 
 def require_compiler() -> None:
@@ -96,12 +112,26 @@ def write_package(module: nn.Module, program: torch.export.ExportedProgram, path
         "cpp.threads": 1,  # or today's number is compiled in, and every small loop forks
     }
     content = io.BytesIO()  # as torch's zip writer aborts the process when the disk is full
-    with torch.no_grad(), without_assumptions(), _library_on_linkers_path():
+    with torch.no_grad(), without_assumptions(), _views_of_any_size(), _library_on_linkers_path():
         aoti_compile_and_package(program, package_path=content, inductor_configs=settings)
     with zipfile.ZipFile(content, "a") as archive:
         root = archive.namelist()[0].partition("/")[0]
         archive.writestr(f"{root}/{_package.MANIFEST}", json.dumps(_manifest(module, program)))
     path.write_bytes(content.getbuffer())
+
+
+def _views_of_any_size() -> Any:
+    """Inductor would rule out a free size of 1 wherever it views a permuted tensor."""
+    from torch._subclasses import fake_impls
+
+    strides_of_view = fake_impls._compute_stride
+    return mock.patch.object(
+        fake_impls,
+        "_compute_stride",
+        lambda sizes, strides, shape, size_oblivious=True: strides_of_view(
+            sizes, strides, shape, True
+        ),
+    )
 
 
 @contextmanager
@@ -144,6 +174,7 @@ def _manifest(module: nn.Module, program: torch.export.ExportedProgram) -> dict[
         "version": _package.VERSION,
         **_package.this_machine(),
         "onnx_source": source,
+        "weights": sorted(str(x).removeprefix("torch.") for x in storage_types_of(module)),
         "arguments": arguments,
         "inputs": inputs,
         "conditions": _conditions_on(free),

@@ -14,6 +14,7 @@ from .._graph.operation import Operation
 from .._graph.values import INITIAL, Scope, Unknown, Value, dtype_of, initial_of, shape_of
 from .._read.graphs import RANDOM_OPERATORS, domain_of, name_of_operator, nodes_in_order, walk
 from .._read.names import describe
+from .._read.quantised import RUNTIME_OPERATORS, WEIGHTS
 from .._read.tensors import from_proto, from_sparse_proto
 from . import function_bodies, onnx2fx, size_arithmetic
 from .control_flow import CONTROL_FLOW
@@ -27,7 +28,7 @@ MAX_FOLDED_BYTES = 256 * 2**20  # one constant
 MAX_FOLDED_BYTES_IN_ALL = 2 * 2**30
 _ALWAYS_FOLDED_BYTES = 1024  # shapes and axes must fold however much has been spent
 
-_OWN = frozenset({"Constant", "Shape", "Size", *CONTROL_FLOW, *HANDLERS})
+_OWN = frozenset({"Constant", "Shape", "Size", *CONTROL_FLOW, *HANDLERS, *RUNTIME_OPERATORS})
 # These sum or square their input on the way to a result that float16 may well hold.
 _WIDENED = frozenset(
     """GlobalLpPool LpNormalization LpPool LRN Mean QuantizeLinear ReduceLogSum ReduceProd
@@ -121,6 +122,12 @@ class Translator:
             tensor = self._weights.origin(tensor)
         return self._names.get(id(tensor), ("constant",))[0]
 
+    def quantised_weights(self) -> list[str]:
+        """Those that stay integers in training."""
+        return (
+            [self.name_of(tensor) for tensor in self._weights.integers()] if self._weights else []
+        )
+
     def is_stored(self, tensor: Tensor) -> bool:
         return id(tensor) in self._stored
 
@@ -149,6 +156,9 @@ class Translator:
         else:
             results = self._compute(b, op)
             self._track_initial_values(b, op, results)
+        if self._weights and name_of_operator(node) == WEIGHTS and isinstance(results[0], Tensor):
+            results = [self._weights.dequantised(inputs[0], results[0])]
+            self._store(ChainMap(), node.input[0], results[0])  # the parameter takes that name
         for position, name in enumerate(node.output):
             if name:
                 self._bind(scope, name, results[position])

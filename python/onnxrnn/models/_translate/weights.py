@@ -1,5 +1,7 @@
 """Decides which of a model's constants are weights to train."""
 
+from typing import Any
+
 import torch
 from onnx import NodeProto
 from torch import Tensor, fx, nn
@@ -15,6 +17,7 @@ _NEVER_TRAINED = {
     "DequantizeLinear": (1, 2),
     "OneHot": (1, 2),
     "Pow": (1,),
+    "QuantisedWeights": (1, 2),
     "QuantizeLinear": (1, 2),
     "Resize": (1, 2),
     "STFT": (2,),
@@ -38,10 +41,21 @@ class Weights:
         self._stored: dict[int, Tensor] = {}
         self._parameters: dict[int, nn.Parameter] = {}
         self._origins: dict[int, Tensor] = {}
+        self._dequantised: dict[int, list[Tensor]] = {}
+        self._integers: dict[int, Tensor] = {}
 
     def note_stored(self, tensor: Tensor) -> None:
         if tensor.is_floating_point() and tensor.dim() > 0 and bool(tensor.isfinite().all()):
             self._stored[id(tensor)] = tensor
+
+    def dequantised(self, integers: Any, floats: Tensor) -> Tensor:
+        """The same tensor for each use of a weight."""
+        known = self._dequantised.setdefault(id(integers), [])
+        known.append(floats)
+        return next((each for each in known if torch.equal(each, floats)), floats)
+
+    def integers(self) -> list[Tensor]:
+        return list(self._integers.values())
 
     def origin(self, parameter: Tensor) -> Tensor:
         return self._origins[id(parameter)]
@@ -50,6 +64,11 @@ class Weights:
         """The node's inputs, with parameters in place of the constants that it uses as weights."""
         if node.op_type == "Identity":
             return inputs
+        if node.op_type != "QuantisedWeights":
+            tables = (x for x in inputs if isinstance(x, Tensor) and x.dim() > 1)
+            self._integers.update(
+                (id(x), x) for x in tables if x.dtype in (torch.int8, torch.uint8)
+            )
         is_layer = node.op_type in _LAYERS or (
             node.op_type == "Add" and any(map(_is_matrix_product, inputs))
         )

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..._packed import storage_type_of
+from ..._packed import storage_types_of
 from .._read.tensors import from_numpy
+from .quantised import judge
 from .reference import Reference
 from .report import Comparison
 from .samples import Inputs
@@ -35,7 +36,7 @@ def compare(
     least_tolerance: float = 0.0,
 ) -> list[Comparison]:
     traits = reference.traits
-    storage = set(map(storage_type_of, _members(module)))
+    storage = storage_types_of(module)
     comparisons = []
     for inputs in samples:
         expected = reference(inputs)
@@ -47,6 +48,7 @@ def compare(
             comparisons += [Comparison(name, shapes, math.inf, 0, problem) for name in expected]
             continue
         nudged = functools.cache(functools.partial(_nudged_runs, reference, inputs))
+        truth = reference.in_float(inputs)
         for (name, theirs), ours in zip(expected.items(), results, strict=True):
             if name in traits.random_outputs:
                 comparisons.append(_compare_random(name, shapes, ours, theirs, nudged))
@@ -58,7 +60,11 @@ def compare(
                     tolerance, least_tolerance, *(_HALF_TOLERANCES.get(x, 0) for x in narrow)
                 )
             each = Comparison(name, shapes, largest, tolerance, problem)
-            if each.tolerance < each.error < math.inf:
+            if truth:
+                each = judge(each, ours, theirs, truth[name])
+            elif not problem and not each and torch.int8 in storage:
+                each = judge(each, ours, theirs, None)
+            elif each.tolerance < each.error < math.inf:
                 each = _allow_for_rounding(each, ours, theirs, [run[name] for run in nudged()])
             comparisons.append(each)
     return comparisons

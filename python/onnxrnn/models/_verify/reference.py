@@ -8,13 +8,14 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from onnx import ModelProto
 
 from ... import _signals
-from .._read.loading import Model
+from .._read.loading import Model, load_model
+from .._read.quantised import as_standard_nodes, in_float
 from .._read.signature import Signature
 from .._read.tensors import to_numpy
 from . import worker
@@ -41,12 +42,27 @@ class Reference:
         self.traits = traits
         self._settings = source, threads, None if as_shipped else level
         self._constants = signature.constants
+        self._model, self._signature = model, signature
         self._start()
 
     def __call__(self, inputs: Inputs) -> dict[str, Any]:
         if not self._stop.alive:
             self._start()
         return dict(zip(self._names, self._ask("run", self._feeds(inputs)), strict=True))
+
+    def in_float(self, inputs: Inputs) -> dict[str, Any] | None:
+        """The outputs of a quantised model's float form; None for any other model."""
+        return self._float_form(inputs) if self._float_form else None
+
+    @cached_property
+    def _float_form(self) -> "Reference | None":
+        if not (self.traits.is_dynamically_quantised and self.traits.has_int8_products):
+            return None
+        model = load_model(self._model)
+        unquantised = in_float(model, as_standard_nodes)
+        if unquantised == model:
+            return None
+        return Reference(unquantised, self._signature, self.traits)
 
     def in_this_process(self, inputs: Inputs) -> Callable[[], object]:
         """A call to time, once it has been seen not to crash."""

@@ -17,6 +17,8 @@ class Comparison:
     is_rounding: bool = False  # over the tolerance only where ONNX Runtime is as unsteady itself
     is_chaotic: bool = False  # rounding moves ONNX Runtime by 1% or more, and we are no further off
     is_random: bool = False  # so only the shape, type and spread were compared
+    is_norm: bool = False  # the error is a share of the result's norm, as int8 products round
+    their_error: float | None = None  # for a quantised model, both are from its float form
 
     def __bool__(self) -> bool:
         return self.error <= self.tolerance or self.is_rounding or self.is_chaotic
@@ -36,6 +38,11 @@ class Report:
         lines = [f"The module {'agrees with' if self else 'DIFFERS from'} ONNX Runtime."]
         if self and any(each.is_chaotic or each.is_random for each in self.comparisons):
             lines[0] += " Some outputs can only be judged roughly."
+        if any(each.their_error is not None for each in self.comparisons):
+            lines[0] += (
+                " The model is quantised, so the module need only be as near as ONNX Runtime to the"
+                " float model on the dequantised weights."
+            )
         shapes = None
         for each in self.comparisons:
             if each.input_shapes is not shapes:
@@ -46,7 +53,9 @@ class Report:
                 verdict += " only where rounding the inputs moves ONNX Runtime about as much"
             if each.is_chaotic:
                 verdict += ", but rounding the inputs moves ONNX Runtime as much, so it says little"
-            finding = f"error {each.error:.1e}{verdict}"
+            finding = f"error {each.error:.1e}{' of the norm' * each.is_norm}{verdict}"
+            if each.their_error is not None:
+                finding += f"; ONNX Runtime's is {each.their_error:.1e}"
             if each.is_random:
                 finding = "random, so only its shape, type and spread were compared"
             lines.append(f"    {each.output}: {each.problem or finding}")

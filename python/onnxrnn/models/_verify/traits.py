@@ -7,6 +7,7 @@ import torch
 from onnx import GraphProto, NodeProto
 
 from .._read.graphs import RANDOM_OPERATORS, names_read, nodes_in_order, walk
+from .._read.quantised import is_dynamically_quantised
 from .._read.tensors import TORCH_DTYPES
 
 
@@ -15,6 +16,7 @@ class Traits:
     random_outputs: frozenset[str]
     half_types: dict[str, set[torch.dtype]]  # by value, those that it was computed in on the way
     has_int8_products: bool
+    is_dynamically_quantised: bool
 
     @classmethod
     def read(cls, graph: GraphProto) -> "Traits":
@@ -34,7 +36,8 @@ class Traits:
             sources = [halves] if node.op_type == "Cast" else [halves, stored]
             own = own.union(*(table.get(name, ()) for table in sources for name in read))
             halves.update(dict.fromkeys(filter(None, node.output), own))
-        return cls(frozenset(random), halves, any(map(_multiplies_int8, walk(graph.node))))
+        has_int8_products = any(map(_multiplies_int8, walk(graph.node)))
+        return cls(frozenset(random), halves, has_int8_products, is_dynamically_quantised(graph))
 
     @property
     def all_half_types(self) -> set[torch.dtype]:

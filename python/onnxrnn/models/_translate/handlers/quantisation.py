@@ -1,5 +1,6 @@
 """Operators on quantised tensors."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ from ... import _runtime
 from ..._graph.builder import Builder
 from ..._graph.helpers import cast
 from ..._graph.operation import Operation
-from ..._graph.values import dtype_of, known_shape
+from ..._graph.values import dtype_of, known_shape, shape_of
+from ..._read.quantised import WEIGHTS
 from ..._read.tensors import ONNX_DTYPES, torch_dtype
 from .registry import handles
+from .windows import convolution
 
 
 def _per_slice(b: Builder, op: Operation, setting: Any) -> Any:
@@ -54,3 +57,39 @@ def dequantize(b: Builder, op: Operation) -> Any:
 @handles("MatMulInteger", after_users=True)
 def integer_product(b: Builder, op: Operation) -> Any:
     return b.call(_runtime.integer_product, *map(op.input, range(4)))
+
+
+@handles("ConvInteger", after_users=True)
+def integer_convolution(b: Builder, op: Operation) -> Any:
+    """In float64, which holds the sums exactly. The weights stay integers between calls."""
+    operands = []
+    for x, zero in ((op.inputs[0], op.input(2)), (op.inputs[1], op.input(3))):
+        wide = b.emit("double", x)
+        if zero is not None:
+            by_channel = b.call("reshape", zero, [-1] + [1] * (len(known_shape(op.inputs[1])) - 1))
+            wide = b.emit(torch.sub, wide, by_channel)
+        operands.append(b.typed(wide, torch.float64, shape_of(x)))
+    return b.call("int", b.call("long", convolution(b, replace(op, inputs=operands))))
+
+
+@handles(WEIGHTS)
+def quantised_weights(b: Builder, op: Operation) -> Any:
+    integers, scale, zero = op.inputs
+    if dtype_of(integers) not in (torch.int8, torch.uint8) or scale is None:
+        raise ValueError(
+            f"expected int8 or uint8 weights and their scale, got {dtype_of(integers)}"
+        )
+    shape, b.folding = known_shape(integers), True  # nothing here is larger than its float form
+    zero = b.like(dtype_of(integers) or torch.int8) if zero is None else zero
+    if op.attribute("kind") == "recurrent":
+        if len(shape) != 3 or shape_of(scale) not in (shape[:1], shape[::2]):
+            raise ValueError(
+                "expected weights [D, inputs, 4*H] with scales [D] or [D, 4*H], got "
+                f"{list(shape)} and {list(shape_of(scale) or ())}"
+            )
+        integers, shape = b.call("transpose", integers, 1, 2), (shape[0], shape[2], shape[1])
+        scale, zero = (
+            b.call("reshape", x, [shape[0], -1, 1]) if shape_of(x) else x for x in (scale, zero)
+        )
+    call = b.call if op.trainable else b.emit
+    return b.typed(call(_runtime.dequantise, integers, scale, zero), dtype_of(op.inputs[1]), shape)
