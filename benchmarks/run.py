@@ -9,7 +9,7 @@ from pathlib import Path
 import onnxrnn
 
 USUAL = ["inference", "packed", "int8", "training", "layers", "family"]
-ALL = [*USUAL, "avx2", "variants", "sweep", "scaling", "gpu"]
+ALL = [*USUAL, "avx2", "variants", "loops", "sweep", "scaling", "gpu"]
 # ONNX Runtime has no such switch.
 AVX2_CAPS = {
     "ATEN_CPU_CAPABILITY": "avx2",

@@ -37,6 +37,8 @@ enum Operand : uint8_t {
   kInitialC,       // [N, H]
   kHighway,        // [T, N, H]: what SRU's reset gate mixes in
   kCellMask,       // [N, H]: multiplies SRU's tanh(c)
+  kResets,         // [T, N], bool
+  kMask,           // [T, N], bool
   kY,              // [T, N, Q]
   kFinalH,         // [N, Q]
   kFinalC,         // [N, H]
@@ -46,6 +48,10 @@ enum Operand : uint8_t {
 };
 inline constexpr Operand kFirstOutput = kY;
 inline constexpr Operand kNoOperand = kOperands;
+
+constexpr bool is_flag(Operand operand) {
+  return operand == kResets || operand == kMask;
+}
 
 inline constexpr double kNoClip = std::numeric_limits<double>::infinity();
 

@@ -118,6 +118,11 @@ constexpr OnnxAxes onnx_axes(bool batch_first) {
   return batch_first ? kBatchFirst : kTimeFirst;
 }
 
+constexpr Axes flag_axes(bool batch_first) {
+  constexpr std::array kAxes{Axes::of("tr"), Axes::of("rt")};
+  return kAxes[batch_first ? 1 : 0];
+}
+
 // torch.nn's output, which has the directions side by side.
 constexpr Axes torch_output_axes(bool batch_first) {
   constexpr std::array kAxes{Axes::of("trb"), Axes::of("rtb")};

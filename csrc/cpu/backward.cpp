@@ -27,9 +27,9 @@ struct Reversed {
 template <class T>
 class BackwardJob : public Job<T> {
   using Base = Job<T>;
-  using Base::batch_rows_, Base::cell_, Base::crew_, Base::has_long_steps_, Base::interruption_,
-      Base::kernels_, Base::lanes_, Base::plane_row_, Base::sizes_, Base::spec_, Base::views_,
-      Base::width_;
+  using Base::batch_rows_, Base::breaks_, Base::cell_, Base::crew_, Base::has_long_steps_,
+      Base::interruption_, Base::kernels_, Base::lanes_, Base::plane_row_, Base::sizes_,
+      Base::spec_, Base::views_, Base::width_;
 
  public:
   BackwardJob(const Problem& problem, const Views& gradients, const Machine& machine,
@@ -45,6 +45,7 @@ class BackwardJob : public Job<T> {
         slots_(scratch.take<T>({chunk_rows_, slot_row_})),
         strips_(scratch.take<T>({parts, kStripUnits, strip_row_})),
         x_(wanted(kX) ? scratch.take<T>({chunk_rows_, x_row_}) : nullptr),
+        held_(breaks_.can_skip() ? scratch.take<T>({2, batch_rows_, plane_row_}) : nullptr),
         input_(prepare(spec_.input, sizes_.hidden, sizes_.input, wanted(kX), scratch)) {
     for (int stage = 0; stage < spec_.stages.count; ++stage) {
       if (spec_.stages[stage].matrix == kNoOperand) continue;
@@ -165,6 +166,7 @@ class BackwardJob : public Job<T> {
     const Range rows = piece_of(batch.count, part, crew_.parts());
     const auto add_state = [&](Operand state, int index, int64_t columns) {
       if (!wanted(state)) return;
+      Base::reset(Base::plane(index), batch, rows, 0, {0, columns});
       kernels_.add(Base::transfer(gradients_[state], batch, rows, 0, {0, columns},
                                   Base::plane(index), plane_row_));
     };
@@ -234,8 +236,41 @@ class BackwardJob : public Job<T> {
     step.records = Base::records_at(batch, now.time) + own.rows.begin * step.record_row;
     step.slot_row = slot_row_;
     step.slots = now.slots + own.rows.begin * slot_row_;
+    if (breaks_.any()) hold_gradients(batch, now.time, stage, own);
     cell_.backward[stage](step);
+    for_each_skipped(batch, now.time, stage, own, [&](int index, int64_t row, std::span<T> held) {
+      std::ranges::copy(held, Base::units_in(Base::plane(index), row, own.units).begin());
+    });
     move_ports(false);
+  }
+
+  // Calls visit(plane, row, room for its gradient) for the states that a stage would have written.
+  template <class Visit>
+  void for_each_skipped(const Batch& batch, int64_t time, int stage, Share own,
+                        const Visit& visit) const {
+    for (int64_t r = own.rows.begin; breaks_.can_skip() && r < own.rows.end; ++r) {
+      if (!breaks_.skips(batch.rows[r], time)) continue;
+      if (writes_hidden(stage)) visit(kHidden, r, Base::units_in(held_, r, own.units));
+      if (writes_cell(stage)) visit(kCell, r, Base::units_in(held_, batch_rows_ + r, own.units));
+    }
+  }
+  bool writes_hidden(int stage) const { return stage == spec_.stages.count - 1; }
+  bool writes_cell(int stage) const { return stage == 0 && is_lstm(Base::layer_.cell); }
+
+  // No gradient passes a reset. Those of a skipped step go around the cell, which sees zeros.
+  void hold_gradients(const Batch& batch, int64_t time, int stage, Share own) const {
+    if (writes_hidden(stage))
+      Base::reset(Base::plane(kHidden), batch, own.rows, time + 1, own.units);
+    if (writes_cell(stage)) Base::reset(Base::plane(kCell), batch, own.rows, time + 1, own.units);
+    for_each_skipped(batch, time, stage, own, [&](int index, int64_t row, std::span<T> held) {
+      const std::span<T> gradient = Base::units_in(Base::plane(index), row, own.units);
+      std::ranges::copy(gradient, held.begin());
+      std::ranges::fill(gradient, T{0});
+      if (index != kHidden) return;
+      const std::span<T> from_y = Base::units_in(Base::plane(kNextHidden), row, own.units);
+      kernels_.add_column_sums(from_y.data(), 0, 1, own.units.size(), held.data());
+      std::ranges::fill(from_y, T{0});
+    });
   }
 
   void pack_operands(const Batch& batch, const Chunk& chunk, int part) const {
@@ -248,6 +283,12 @@ class BackwardJob : public Job<T> {
         if (&product == &input_) {
           kernels_.load({advanced(views_[kX], 0, columns.begin), batch.rows, rows, time,
                          Base::reverse_, columns.size(), target, lanes_, operand_panel_});
+          for (int64_t r = 0; breaks_.can_skip() && r < rows; ++r) {
+            if (!breaks_.skips(batch.rows[r], time)) continue;
+            for (int64_t v = 0; v * lanes_ < columns.size(); ++v) {
+              std::fill_n(target + v * operand_panel_ + r * lanes_, lanes_, T{0});
+            }
+          }
           return;
         }
         T* const saved = Base::records_at(batch, time) + product.spec->saved * width_;
@@ -315,6 +356,7 @@ class BackwardJob : public Job<T> {
   T* const slots_;   // the chunk's
   T* const strips_;  // for each part, some units' slots, transposed
   T* const x_;       // the chunk's gradient of X
+  T* const held_;    // the gradients of h and of c, of the rows that skip a step
   const Reversed<T> input_;
   std::array<Reversed<T>, kMaxStages> stages_;
 };

@@ -16,8 +16,9 @@ constexpr int64_t kChunkRows = 128;
 template <class T>
 class ForwardJob : public Job<T> {
   using Base = Job<T>;
-  using Base::batch_rows_, Base::cell_, Base::crew_, Base::has_long_steps_, Base::interruption_,
-      Base::kernels_, Base::lanes_, Base::plane_row_, Base::sizes_, Base::spec_, Base::views_;
+  using Base::batch_rows_, Base::breaks_, Base::cell_, Base::crew_, Base::has_long_steps_,
+      Base::interruption_, Base::kernels_, Base::lanes_, Base::plane_row_, Base::sizes_,
+      Base::spec_, Base::views_;
 
  public:
   ForwardJob(const Problem& problem, const Machine& machine, const Schedule& schedule,
@@ -34,6 +35,7 @@ class ForwardJob : public Job<T> {
         x_(scratch.take<T>({chunk_rows_, x_row_})),
         inputs_(scratch.take<T>({chunk_rows_, input_row_})),
         blocks_(scratch.take<T>({parts, block_size_})),
+        held_cells_(breaks_.can_skip() ? scratch.take<T>({batch_rows_, plane_row_}) : nullptr),
         quantised_x_(chunk_rows_ * quantised_row(sizes_.input)),
         quantised_size_(quantised_x_ +
                         batch_rows_ * quantised_row(std::max(sizes_.hidden, sizes_.output))),
@@ -98,6 +100,9 @@ class ForwardJob : public Job<T> {
     const Range rows = piece_of(batch.count, part, crew_.parts());
     Base::load_state(views_[kInitialH], batch, rows, sizes_.output, Base::plane(kHidden));
     Base::load_state(views_[kInitialC], batch, rows, sizes_.hidden, Base::plane(kCell));
+    if (!breaks_.any()) return;
+    Base::reset(Base::plane(kHidden), batch, rows, 0, {0, sizes_.output});
+    Base::reset(Base::plane(kCell), batch, rows, 0, {0, sizes_.hidden});
   }
 
   void gather(const Batch& batch, const Chunk& chunk, int part) const {
@@ -184,12 +189,35 @@ class ForwardJob : public Job<T> {
     };
     move_ports(false);
     step.last_product_gate = stages_[stage].last_gate_stride();
-    if (sweep_.in_use()) {
-      sweep_.run(step, time, units, cell_.forward[stage]);
-    } else {
-      run_blocks(time, stage, units, part, step);
+    const auto compute = [&] {
+      if (!sweep_.in_use()) return run_blocks(time, stage, units, part, step);
+      const bool afresh = time == 0 || breaks_.skips(batch.rows[0], time - 1) ||
+                          breaks_.resets_before(batch.rows[0], time);
+      sweep_.run(step, time, afresh, units, cell_.forward[stage]);
+    };
+    if (!breaks_.any()) {
+      compute();
+      return move_ports(true);
     }
+
+    // Rows that skip the step take it with the others, and then get their states back.
+    const bool has_cell = stage == 0 && is_lstm(Base::layer_.cell);
+    const bool is_last = stage == spec_.stages.count - 1;
+    const auto copy_skipping = [&](bool needed, T* source, T* target) {
+      for (int64_t r = 0; needed && breaks_.can_skip() && r < step.rows; ++r) {
+        if (!breaks_.skips(batch.rows[r], time)) continue;
+        std::ranges::copy(Base::units_in(source, r, units),
+                          Base::units_in(target, r, units).begin());
+      }
+    };
+    copy_skipping(has_cell, step.planes[kCell], held_cells_);
+    if (step.rows > 1 || !breaks_.skips(batch.rows[0], time)) compute();
+    copy_skipping(has_cell, held_cells_, step.planes[kCell]);
+    copy_skipping(is_last, step.planes[kHidden], step.planes[kNextHidden]);
     move_ports(true);
+    // Now, as all parts read the state in the next step.
+    if (has_cell) Base::reset(step.planes[kCell], batch, {0, step.rows}, time + 1, units);
+    if (is_last) Base::reset(step.planes[kNextHidden], batch, {0, step.rows}, time + 1, units);
   }
 
   void run_blocks(int64_t time, int stage, Range units, int part, Step<T>& step) const {
@@ -236,6 +264,7 @@ class ForwardJob : public Job<T> {
       store_state(kFinalH, row.length % 2 == 0 ? kHidden : kNextHidden, sizes_.output);
       store_state(kFinalC, kCell, sizes_.hidden);
       Base::clear_padding(row);
+      Base::clear_skipped_records(row, batch.first + r * dealt_.groups);
     }
   }
 
@@ -245,9 +274,10 @@ class ForwardJob : public Job<T> {
   const int64_t input_row_;
   const int64_t strip_;  // units, as many as the tile for many rows is wide
   const int64_t block_size_;
-  T* const x_;       // a chunk of X
-  T* const inputs_;  // its product with W
-  T* const blocks_;  // for each part, a block of a stage's product
+  T* const x_;           // a chunk of X
+  T* const inputs_;      // its product with W
+  T* const blocks_;      // for each part, a block of a stage's product
+  T* const held_cells_;  // of the rows that skip a step
   const int64_t quantised_x_;
   const int64_t quantised_size_;
   T* const quantised_;  // for each part, a chunk of X and then a stage's operand; null unless int8

@@ -94,6 +94,7 @@ Job<T>::Job(const Problem& problem, const Machine& machine, int direction,
       lanes_(kernels_.lanes),
       group_(packed_ != nullptr ? kStoredWidth : lanes_),
       reverse_(layer_.runs_backward(direction)),
+      breaks_(views_, reverse_),
       rows_(rows),
       batch_rows_((std::ssize(rows) + batches() - 1) / batches()),
       width_(unit_width<T>(problem, machine)),
@@ -178,6 +179,23 @@ void Job<T>::clear_padding(Row row) const {
     for (int64_t time = row.length; time < sizes_.steps; ++time) {
       clear(output, time, row.index, units_of(port.stage));
     }
+  }
+}
+
+template <class T>
+void Job<T>::clear_skipped_records(Row row, int64_t place) const {
+  if (records_ == nullptr || !breaks_.can_skip()) return;
+  for (int64_t step = 0; step < row.length; ++step) {
+    if (!breaks_.skips(row, step)) continue;
+    std::fill_n(records_ + (step * sizes_.batch + place) * record_size_, record_size_, T{0});
+  }
+}
+
+template <class T>
+void Job<T>::reset(T* plane, const Batch& batch, Range rows, int64_t step, Range units) const {
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    if (breaks_.resets_before(batch.rows[r], step))
+      std::ranges::fill(units_in(plane, r, units), T{0});
   }
 }
 

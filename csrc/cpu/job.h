@@ -10,6 +10,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "cpu/breaks.h"
 #include "cpu/crew.h"
 #include "cpu/engine.h"
 #include "cpu/float_mode.h"
@@ -158,6 +159,14 @@ class Job {
   Weights<T> weights_of(int product, int64_t rows, int64_t passes, Scratch& scratch) const;
   // Writes the zeros past a sequence's end.
   void clear_padding(Row row) const;
+  // A skipped step's results are dropped, but its record meets the gradients, and must be finite.
+  void clear_skipped_records(Row row, int64_t place) const;
+  // Some units of one row of a plane.
+  std::span<T> units_in(T* plane, int64_t row, Range units) const {
+    return {plane + row * plane_row_ + units.begin, static_cast<size_t>(units.size())};
+  }
+  // Zeroes those units of each of `rows` that has a reset before `step`.
+  void reset(T* plane, const Batch& batch, Range rows, int64_t step, Range units) const;
   static void clear(const View& output, int64_t time, int64_t row, int64_t columns);
   // Everything of a Step that is the same for every step.
   Step<T> blank_step() const;
@@ -180,6 +189,7 @@ class Job {
   const int64_t lanes_;
   const int64_t group_;  // how many units lie side by side in a forward product's result
   const bool reverse_;
+  const Breaks breaks_;
   const std::span<const Row> rows_;
   const int64_t batch_rows_;
   const int64_t width_;

@@ -31,7 +31,9 @@ class Sweep {
   int64_t block() const { return block_; }
 
   // Runs `cell` on the units in `own`, which is the same at every step and made of whole blocks.
-  void run(Step<T>& step, int64_t time, Range own, void (*cell)(const Step<T>&)) const {
+  // `afresh` if the state is not the one that the step before has worked ahead with.
+  void run(Step<T>& step, int64_t time, bool afresh, Range own,
+           void (*cell)(const Step<T>&)) const {
     const bool upward = time % 2 == 0;
     const int gates = weights_.gates;
     // Each has a row for this step and one for the next.
@@ -39,7 +41,7 @@ class Sweep {
                                step.planes[kNextHidden] - step.planes[kHidden]};
     const Rows<T> sums{sums_ + (upward ? 0 : sums_row_), upward ? sums_row_ : -sums_row_};
     const int64_t blocks = (own.size() + block_ - 1) / block_;
-    for (int row = time == 0 ? 0 : 1; row < 2; ++row) {
+    for (int row = afresh ? 0 : 1; row < 2; ++row) {
       std::fill_n(sums.data + row * sums.stride + own.begin * gates, blocks * block_ * gates, T{0});
     }
     const auto owned = [&](Range terms) {
@@ -51,7 +53,7 @@ class Sweep {
       const Range block{first, std::min(first + block_, units_)};
       const Rows<T> target{sums.data + first * gates, sums.stride};
       for (const Range terms : beside(block, upward)) {
-        if (time == 0 || !owned(terms)) weights_.add_terms(block, terms, states, 1, target);
+        if (afresh || !owned(terms)) weights_.add_terms(block, terms, states, 1, target);
       }
       weights_.add_terms(block, block, states, 1, target);
       for (const Range terms : beside(block, !upward)) {

@@ -1,5 +1,7 @@
 #include "cpu/tiny_job.h"
 
+#include <cstring>
+
 namespace onnxrnn::cpu {
 namespace {
 
@@ -28,7 +30,9 @@ TinyJob::TinyJob(const Problem& problem, const Machine& machine, const Schedule&
       x_(scratch.take<float>({kChunkSteps, x_row_})),
       inputs_(scratch.take<float>({kChunkSteps * kTogether, input_row_})),
       hidden_(scratch.take<float>({(1 + kChunkSteps) * kTogether, state_row_})),
-      states_(scratch.take<float>({2 * kTogether, state_row_})) {
+      states_(scratch.take<float>({2 * kTogether, state_row_})),
+      held_(scratch.take<float>({2 * kTogether + 1, state_row_})) {
+  std::fill_n(held_ + 2 * kTogether * state_row_, state_row_, 0.0F);
   for (int stage = 0; stage < spec_.stages.count; ++stage) {
     weights_[stage] = arrange(weights_of(1 + stage), scratch);
   }
@@ -86,6 +90,7 @@ void TinyJob::run_together(const Batch& batch) const {
       kernels_.store(state(operand, {last, last + 1}, buffer));
     }
     clear_padding(batch.rows[last]);
+    clear_skipped_records(batch.rows[last], batch.first + last * dealt_.groups);
   }
 }
 
@@ -101,27 +106,74 @@ void TinyJob::run_chunk(const Batch& batch, Range steps) const {
     input_.multiply({0, sizes_.hidden}, x, steps.size(),
                     {inputs_ + r * input_row_, batch.count * input_row_}, false);
   }
-  (batch.count == 1 ? tiny_.single : tiny_.pair)({.steps = steps.size(),
-                                                  .units = sizes_.hidden,
-                                                  .weights = weights_,
-                                                  .constants = constants_,
-                                                  .width = width_,
-                                                  .inputs = inputs_,
-                                                  .input_row = input_row_,
-                                                  .group = group_,
-                                                  .last_input_gate = input_.last_gate_stride(),
-                                                  .hidden = hidden_,
-                                                  .cell = states_,
-                                                  .spare = states_ + kTogether * state_row_,
-                                                  .records = records_at(batch, steps.begin),
-                                                  .record_row = record_size_ * dealt_.groups,
-                                                  .record_step = record_size_ * sizes_.batch});
+  breaks_.any() ? run_between_breaks(batch, steps) : run_steps(batch, steps, 0);
   const int64_t step_size = batch.count * state_row_;
   for (int64_t r = 0; r < batch.count && views_[kY].data != nullptr; ++r) {
     kernels_.store(over_time(kY, batch.rows[r], steps, sizes_.hidden,
                              hidden_ + step_size + r * state_row_, step_size));
   }
   std::copy_n(hidden_ + steps.size() * step_size, step_size, hidden_);
+}
+
+void TinyJob::run_steps(const Batch& batch, Range steps, int64_t done) const {
+  (batch.count == 1 ? tiny_.single
+                    : tiny_.pair)({.steps = steps.size(),
+                                   .units = sizes_.hidden,
+                                   .weights = weights_,
+                                   .constants = constants_,
+                                   .width = width_,
+                                   .inputs = inputs_ + done * batch.count * input_row_,
+                                   .input_row = input_row_,
+                                   .group = group_,
+                                   .last_input_gate = input_.last_gate_stride(),
+                                   .hidden = hidden_ + done * batch.count * state_row_,
+                                   .cell = states_,
+                                   .spare = states_ + kTogether * state_row_,
+                                   .records = records_at(batch, steps.begin),
+                                   .record_row = record_size_ * dealt_.groups,
+                                   .record_step = record_size_ * sizes_.batch});
+}
+
+// The kernel runs from one break to the next. A step that a row skips is a run of its own.
+void TinyJob::run_between_breaks(const Batch& batch, Range steps) const {
+  const auto any_row = [&](bool (Breaks::*test)(Row, int64_t) const, int64_t step) {
+    return (breaks_.*test)(batch.rows[0], step) ||
+           (batch.count > 1 && (breaks_.*test)(batch.rows[1], step));
+  };
+  const auto copy = [&](const float* source, float* target) {
+    for (int64_t i = 0; i < state_row_; i += 4)
+      std::memcpy(target + i, source + i, 4 * sizeof(float));
+  };
+  const float* const zeros = held_ + 2 * kTogether * state_row_;
+  for (Range run{steps.begin, steps.begin}; run.end < steps.end; run.begin = run.end) {
+    const bool is_skipped = any_row(&Breaks::skips, run.end++);
+    while (!is_skipped && run.end < steps.end && !any_row(&Breaks::skips, run.end) &&
+           !any_row(&Breaks::resets_before, run.end)) {
+      ++run.end;
+    }
+    // The state before a step is also the Y of the last one, which a reset must leave.
+    float* const before = hidden_ + (run.begin - steps.begin) * batch.count * state_row_;
+    std::array<bool, kTogether> resets{};
+    std::array<bool, kTogether> skips{};
+    for (int64_t r = 0, at = 0; r < batch.count; ++r, at += state_row_) {
+      resets[r] = breaks_.resets_before(batch.rows[r], run.begin);
+      skips[r] = breaks_.skips(batch.rows[r], run.begin);
+      if (resets[r]) {
+        copy(before + at, held_ + at);
+        copy(zeros, before + at);
+        copy(zeros, states_ + at);
+      }
+      if (skips[r]) copy(states_ + at, held_ + kTogether * state_row_ + at);
+    }
+    if (!skips[0] || !skips[batch.count - 1]) run_steps(batch, run, run.begin - steps.begin);
+    for (int64_t r = 0, at = 0; r < batch.count; ++r, at += state_row_) {
+      if (skips[r]) {
+        copy(before + at, before + batch.count * state_row_ + at);
+        copy(held_ + kTogether * state_row_ + at, states_ + at);
+      }
+      if (resets[r]) copy(held_ + at, before + at);
+    }
+  }
 }
 
 Transfer<float> TinyJob::over_time(Operand operand, Row row, Range steps, int64_t columns,

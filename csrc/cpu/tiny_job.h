@@ -18,6 +18,9 @@ class TinyJob : public Job<float> {
   const float* arrange(const Weights<float>& weights, Scratch& scratch) const;
   void run_together(const Batch& batch) const;
   void run_chunk(const Batch& batch, Range steps) const;
+  // `done` steps of the chunk come before these.
+  void run_steps(const Batch& batch, Range steps, int64_t done) const;
+  void run_between_breaks(const Batch& batch, Range steps) const;
   // Between some steps of one sequence and the rows of a buffer.
   Transfer<float> over_time(Operand operand, Row row, Range steps, int64_t columns, float* buffer,
                             int64_t buffer_row) const;
@@ -33,6 +36,7 @@ class TinyJob : public Job<float> {
   float* const inputs_;  // [steps, sequences, input_row_]
   float* const hidden_;  // [1 + steps, sequences, state_row_]
   float* const states_;  // the cells, then a stage's operand
+  float* const held_;    // h and c of the rows at a break, then a row of zeros
 };
 
 }  // namespace onnxrnn::cpu

@@ -69,6 +69,9 @@ class Validator {
       if (type != at::kInt && type != at::kLong) {
         reject(name_of_(index), " must have dtype int32 or int64, got ", dtype_name(type));
       }
+    } else if (is_flag(operand)) {
+      if (type != at::kBool)
+        reject(name_of_(index), " must have dtype bool, got ", dtype_name(type));
     } else if (operand == kX) {
       if (type != at::kFloat && type != at::kDouble && type != at::kHalf && type != at::kBFloat16) {
         reject(name_of_(index), " must have dtype float32, float64, float16 or bfloat16, got ",
@@ -78,7 +81,8 @@ class Validator {
       reject(name_of_(index), " must have the dtype of ", name(kX), ", ",
              dtype_name(x.scalar_type()), ", got ", dtype_name(type));
     }
-    if (tensor.device() != x.device() && !(operand == kLengths && tensor.is_cpu())) {
+    if (tensor.device() != x.device() &&
+        !((operand == kLengths || is_flag(operand)) && tensor.is_cpu())) {
       reject(name_of_(index), " must be on the device of ", name(kX), ", ", x.device(), ", got ",
              tensor.device());
     }
@@ -96,7 +100,8 @@ class Validator {
 
   Sizes<Dim> read_sizes() const {
     const auto size = [&](Operand operand, int8_t Axes::* axis) -> Dim {
-      return shape(call_.input(operand))[call_.places[operand].axes.*axis];
+      const int8_t place = call_.places[operand].axes.*axis;
+      return place < 0 ? Dim(1) : shape(call_.input(operand))[place];  // a cell has no time axis
     };
     if (const auto& packed = call_.packed) {
       return {size(kX, &Axes::time), size(kX, &Axes::row),

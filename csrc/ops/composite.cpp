@@ -62,6 +62,7 @@ portable::Directions take_apart(const Call& call, const Namer& name_of) {
       operands[d][operand] = one_direction(call.input(operand, d), place.axes, d, directions);
     }
   }
+  if (call.places[kX].axes.time < 0) operands[0][kX] = operands[0][kX].unsqueeze(0);
   return operands;
 }
 

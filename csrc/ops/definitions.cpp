@@ -53,6 +53,11 @@ class Reader {
     ++result_;
   }
 
+  void flags(bool batch_first) {
+    optional(kResets, flag_axes(batch_first));
+    optional(kMask, flag_axes(batch_first));
+  }
+
   bool has(Operand operand) const { return call.places[operand].present(); }
 
   Call call;
@@ -70,7 +75,8 @@ template <CellKind Cell>
 Call parse_onnx(Arguments arguments) {
   constexpr bool kLstm = Cell == CellKind::Lstm;
   constexpr int kLayoutArgument = kLstm ? 10 : 8;
-  const OnnxAxes axes = onnx_axes(parse_layout(arguments[kLayoutArgument].toInt()));
+  const bool batch_first = parse_layout(arguments[kLayoutArgument].toInt());
+  const OnnxAxes axes = onnx_axes(batch_first);
   Reader read(arguments);
   read.required(kX, axes.x);
   read.required(kW, kMatrices);
@@ -99,8 +105,41 @@ Call parse_onnx(Arguments arguments) {
   if (Cell == CellKind::Gru && read.value().toBool()) layer.cell = CellKind::GruLinearBeforeReset;
 
   read.result(kY, axes.y, read.value().toBool());
+  read.flags(batch_first);
   read.result(kFinalH, axes.state);
   if (kLstm) read.result(kFinalC, axes.state);
+  return read.call;
+}
+
+// An RNN's next argument is its nonlinearity.
+void read_torch_layer(Reader& read, CellKind cell, Direction direction) {
+  Layer& layer = read.call.layer;
+  layer = plain_layer(cell, direction);
+  if (cell == CellKind::Rnn) {
+    const std::string& name = read.value().toStringRef();
+    if (name != "tanh" && name != "relu") {
+      reject("nonlinearity must be 'tanh' or 'relu', got ", in_quotes(name));
+    }
+    if (name == "relu") layer.activations[0][0] = layer.activations[1][0] = {ActivationKind::Relu};
+  }
+  layer.gate_order = torch_gate_order(is_lstm(cell) ? CellKind::Lstm : cell);
+  read.call.follows_torch_nn = true;
+}
+
+// One step of torch.nn.LSTMCell, GRUCell or RNNCell. Its input has no time axis.
+template <CellKind Cell>
+Call parse_nn_cell(Arguments arguments) {
+  Reader read(arguments);
+  read.required(kX, kMatrix);
+  read.optional(kInitialH, kMatrix);
+  if (is_lstm(Cell)) read.optional(kInitialC, kMatrix);
+  read.required(kW, kMatrix);
+  read.required(kR, kMatrix);
+  read.optional(kInputBias, kVector);
+  read.optional(kRecurrentBias, kVector);
+  read_torch_layer(read, Cell, Direction::Forward);
+  read.result(kFinalH, kMatrix);
+  if (is_lstm(Cell)) read.result(kFinalC, kMatrix);
   return read.call;
 }
 
@@ -134,18 +173,9 @@ Call parse_nn(Arguments arguments) {
   if (kLstm) read_second(kProjection, "weight_hr");
   read.value();  // batch_first
 
-  Layer& layer = read.call.layer;
-  layer = plain_layer(read.has(kProjection) ? CellKind::ProjectedLstm : Cell,
-                      both ? Direction::Bidirectional : Direction::Forward);
-  if (Cell == CellKind::Rnn) {
-    const std::string& name = read.value().toStringRef();
-    if (name != "tanh" && name != "relu") {
-      reject("nonlinearity must be 'tanh' or 'relu', got ", in_quotes(name));
-    }
-    if (name == "relu") layer.activations[0][0] = layer.activations[1][0] = {ActivationKind::Relu};
-  }
-  layer.gate_order = torch_gate_order(Cell);
-  read.call.follows_torch_nn = true;
+  read_torch_layer(read, read.has(kProjection) ? CellKind::ProjectedLstm : Cell,
+                   both ? Direction::Bidirectional : Direction::Forward);
+  read.flags(batch_first);
 
   read.result(kY, torch_output_axes(batch_first));
   read.result(kFinalH, kMatrices);
@@ -206,35 +236,43 @@ Call parse_sru(Arguments arguments) {
 #define ONNX_ATTRIBUTES                                                                         \
   ", *, int? hidden_size=None, str direction=\"forward\", int layout=0, str activations=\"\", " \
   "float[]? activation_alpha=None, float[]? activation_beta=None, float? clip=None, "
+#define FLAGS ", Tensor? resets=None, Tensor? mask=None"
+#define CELL_WEIGHTS "Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh"
 #define NN_WEIGHTS \
   "Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih=None, Tensor? bias_hh=None, "
 #define NN_REVERSE_WEIGHTS                                           \
   "Tensor? weight_ih_reverse=None, Tensor? weight_hh_reverse=None, " \
   "Tensor? bias_ih_reverse=None, Tensor? bias_hh_reverse=None, "
 
-constexpr std::array<Definition, 8> kDefinitions{{
+constexpr std::array<Definition, 11> kDefinitions{{
     {"lstm",
      ONNX_INPUTS ", Tensor? initial_c=None, Tensor? P=None" ONNX_ATTRIBUTES
-                 "bool input_forget=False, bool return_sequences=True",
+                 "bool input_forget=False, bool return_sequences=True" FLAGS,
      "Tensor Y, Tensor Y_h, Tensor Y_c", parse_onnx<CellKind::Lstm>},
     {"gru",
-     ONNX_INPUTS ONNX_ATTRIBUTES "bool linear_before_reset=False, bool return_sequences=True",
+     ONNX_INPUTS ONNX_ATTRIBUTES "bool linear_before_reset=False, bool return_sequences=True" FLAGS,
      "Tensor Y, Tensor Y_h", parse_onnx<CellKind::Gru>},
-    {"rnn", ONNX_INPUTS ONNX_ATTRIBUTES "bool return_sequences=True", "Tensor Y, Tensor Y_h",
+    {"rnn", ONNX_INPUTS ONNX_ATTRIBUTES "bool return_sequences=True" FLAGS, "Tensor Y, Tensor Y_h",
      parse_onnx<CellKind::Rnn>},
     {"nn_lstm",
      "Tensor input, Tensor? lengths, Tensor? h_0, Tensor? c_0, " NN_WEIGHTS
      "Tensor? weight_hr=None, " NN_REVERSE_WEIGHTS
-     "Tensor? weight_hr_reverse=None, bool batch_first=False",
+     "Tensor? weight_hr_reverse=None, bool batch_first=False" FLAGS,
      "Tensor output, Tensor h_n, Tensor c_n", parse_nn<CellKind::Lstm>},
     {"nn_gru",
      "Tensor input, Tensor? lengths, Tensor? h_0, " NN_WEIGHTS NN_REVERSE_WEIGHTS
-     "bool batch_first=False",
+     "bool batch_first=False" FLAGS,
      "Tensor output, Tensor h_n", parse_nn<CellKind::GruLinearBeforeReset>},
     {"nn_rnn",
      "Tensor input, Tensor? lengths, Tensor? h_0, " NN_WEIGHTS NN_REVERSE_WEIGHTS
-     "bool batch_first=False, str nonlinearity=\"tanh\"",
+     "bool batch_first=False, str nonlinearity=\"tanh\"" FLAGS,
      "Tensor output, Tensor h_n", parse_nn<CellKind::Rnn>},
+    {"nn_lstm_cell", "Tensor input, Tensor? h_0, Tensor? c_0, " CELL_WEIGHTS,
+     "Tensor h_1, Tensor c_1", parse_nn_cell<CellKind::Lstm>},
+    {"nn_gru_cell", "Tensor input, Tensor? h_0, " CELL_WEIGHTS, "Tensor h_1",
+     parse_nn_cell<CellKind::GruLinearBeforeReset>},
+    {"nn_rnn_cell", "Tensor input, Tensor? h_0, " CELL_WEIGHTS ", str nonlinearity", "Tensor h_1",
+     parse_nn_cell<CellKind::Rnn>},
     {"extended_lstm",
      ONNX_INPUTS ", Tensor? initial_c=None, Tensor? P=None, Tensor? projection=None, *, "
                  "str gate_order=\"iofc\", float forget_bias=0.0, float? cell_clip=None, "

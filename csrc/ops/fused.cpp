@@ -11,6 +11,7 @@ namespace {
 
 cpu::ElementType element_type(at::ScalarType type) {
   if (type == at::kFloat) return cpu::ElementType::Float32;
+  if (type == at::kBool) return cpu::ElementType::Int8;
   if (type == at::kDouble) return cpu::ElementType::Float64;
   if (type == at::kHalf) return cpu::ElementType::Float16;
   TORCH_INTERNAL_ASSERT(type == at::kBFloat16, "no kernel reads ", type);

@@ -34,17 +34,22 @@ enum Argument : uint8_t {
   kDirectionsArgument,
   kLayoutArgument,
   kSequencesArgument,
+  kResetsArgument,
+  kMaskArgument,
 };
 
 // Layouts 0 and 1 are ONNX's; 2 and 3 are torch.nn's, without and with batch_first.
+// 4 is a cell's, whose input and states are matrices.
 template <CellKind Cell>
 Call parse(Arguments arguments) {
   const int64_t layout = arguments[kLayoutArgument].toInt();
   const int64_t directions = arguments[kDirectionsArgument].toInt();
-  if (layout < 0 || layout > 3) reject("layout must be in [0, 3], got ", layout);
+  if (layout < 0 || layout > 4) reject("layout must be in [0, 4], got ", layout);
   if (directions != 1 && directions != 2) reject("directions must be 1 or 2, got ", directions);
   OnnxAxes axes = onnx_axes(layout % 2 == 1);
   if (layout >= 2) axes = {axes.x, torch_output_axes(layout == 3), onnx_axes(false).state};
+  if (layout == 4) axes.x = axes.state = Axes::of("rc");
+  if (layout == 4 && directions != 1) reject("a cell must have 1 direction, got ", directions);
 
   Call call{.arguments = arguments, .layer = {}};
   call.packed = {std::nullopt, arguments[kHiddenArgument].toInt(),
@@ -61,6 +66,8 @@ Call parse(Arguments arguments) {
   place(kLengths, kLengthsArgument, Axes::of("r"));
   place(kInitialH, kHArgument, axes.state);
   place(kInitialC, kCArgument, axes.state);
+  place(kResets, kResetsArgument, flag_axes(layout % 2 == 1));
+  place(kMask, kMaskArgument, flag_axes(layout % 2 == 1));
   place(kY, 0, axes.y);
   place(kFinalH, 1, axes.state);
   if (is_lstm(Cell)) {
@@ -76,7 +83,8 @@ Call parse(Arguments arguments) {
 
 constexpr std::string_view kParameters =
     "Tensor X, Tensor? sequence_lens, Tensor? initial_h, Tensor? initial_c, Tensor packed, "
-    "int hidden_size, int output_size, int directions, int layout, bool return_sequences";
+    "int hidden_size, int output_size, int directions, int layout, bool return_sequences, "
+    "Tensor? resets=None, Tensor? mask=None";
 constexpr std::array<Definition, 2> kRunning{{
     {"_packed_lstm", kParameters, "Tensor Y, Tensor Y_h, Tensor Y_c", parse<CellKind::Lstm>},
     {"_packed_rnn", kParameters, "Tensor Y, Tensor Y_h", parse<CellKind::Rnn>},  // a GRU too
@@ -262,20 +270,21 @@ TORCH_LIBRARY_IMPL(onnxrnn, CPU, library) {
 ONNXRNN_SHIM aoti_torch_cpu__packed_lstm(Tensor* x, Tensor** lengths, Tensor** h, Tensor** c,
                                          Tensor* packed, int64_t hidden, int64_t output,
                                          int64_t directions, int64_t layout, int32_t sequences,
-                                         Tensor** y, Tensor** y_h, Tensor** y_c) {
+                                         Tensor** resets, Tensor** mask, Tensor** y, Tensor** y_h,
+                                         Tensor** y_c) {
   return run_shim(kRunning[0],
                   {*x, optional(lengths), optional(h), optional(c), *packed, hidden, output,
-                   directions, layout, sequences != 0},
+                   directions, layout, sequences != 0, optional(resets), optional(mask)},
                   {y, y_h, y_c});
 }
 
 ONNXRNN_SHIM aoti_torch_cpu__packed_rnn(Tensor* x, Tensor** lengths, Tensor** h, Tensor** c,
                                         Tensor* packed, int64_t hidden, int64_t output,
                                         int64_t directions, int64_t layout, int32_t sequences,
-                                        Tensor** y, Tensor** y_h) {
+                                        Tensor** resets, Tensor** mask, Tensor** y, Tensor** y_h) {
   return run_shim(kRunning[1],
                   {*x, optional(lengths), optional(h), optional(c), *packed, hidden, output,
-                   directions, layout, sequences != 0},
+                   directions, layout, sequences != 0, optional(resets), optional(mask)},
                   {y, y_h});
 }
 

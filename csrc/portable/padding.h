@@ -22,8 +22,8 @@ class Padding {
   at::Tensor zero_empty_rows(const at::Tensor& state) const {
     return steps_.defined() ? state.masked_fill(empty_rows_, 0) : state;
   }
-  // [N, 1], or undefined.
-  at::Tensor at_step(int64_t time) const { return steps_.defined() ? steps_[time] : at::Tensor(); }
+  // [T, N, 1], or undefined.
+  const at::Tensor& steps() const { return steps_; }
 
  private:
   at::Tensor steps_;

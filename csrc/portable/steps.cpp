@@ -13,6 +13,33 @@ namespace {
 
 using at::Tensor;
 
+// Where rows rest, in padding or by the mask, and where their states are reset. Each is [T, N, 1].
+class Breaks {
+ public:
+  Breaks(const Tensors& operands, const Padding& padding, bool reverse)
+      : idle_(padding.steps()), shift_(reverse ? 1 : 0) {
+    const auto column = [&](Operand flags) {
+      return operands[flags].to(operands[kX].device()).unsqueeze(2);
+    };
+    if (operands[kResets].defined()) resets_ = padding.zero_steps(column(kResets));
+    if (!operands[kMask].defined()) return;
+    const Tensor skipped = column(kMask).logical_not();
+    idle_ = idle_.defined() ? idle_.logical_or(skipped) : skipped;
+  }
+
+  Tensor zero_idle(const Tensor& x) const { return idle_.defined() ? x.masked_fill(idle_, 0) : x; }
+  // These may be undefined.
+  Tensor idle_at(int64_t time) const { return idle_.defined() ? idle_[time] : Tensor(); }
+  Tensor reset_before(int64_t time) const {
+    return resets_.defined() && time + shift_ < resets_.size(0) ? resets_[time + shift_] : Tensor();
+  }
+
+ private:
+  Tensor idle_;
+  Tensor resets_;
+  int64_t shift_;
+};
+
 void run_direction(const Layer& layer, int direction, Tensors& operands, OperandSet wanted,
                    Interruption& interruption) {
   const Tensor& x = operands[kX];
@@ -26,9 +53,11 @@ void run_direction(const Layer& layer, int direction, Tensors& operands, Operand
     return x.new_zeros_symint({sizes.batch, extent_of(state, layer, sizes).columns});
   };
 
+  const Breaks breaks(operands, padding, layer.runs_backward(direction));
+
   StepInputs step{layer, layer.activations[direction], operands,           {},
                   {},    initial(kInitialH),           initial(kInitialC), wanted[kGates]};
-  const auto projected = project_inputs(layer, operands, padding.zero_steps(x)).unbind(0);
+  const auto projected = project_inputs(layer, operands, breaks.zero_idle(x)).unbind(0);
   const auto highways = operands[kHighway].defined()
                             ? padding.zero_steps(operands[kHighway]).unbind(0)
                             : std::vector<Tensor>(steps);
@@ -43,7 +72,11 @@ void run_direction(const Layer& layer, int direction, Tensors& operands, Operand
     const int64_t time = layer.runs_backward(direction) ? steps - 1 - turn : turn;
     step.projected = projected[time];
     step.highway = highways[time];
-    const Tensor idle = padding.at_step(time);
+    const Tensor idle = breaks.idle_at(time);
+    if (const Tensor reset = breaks.reset_before(time); reset.defined()) {
+      step.hidden = step.hidden.masked_fill(reset, 0);
+      step.cell = step.cell.masked_fill(reset, 0);
+    }
     const Tensor hidden = step.hidden;
     const Tensor cell = step.cell;
     if (idle.defined()) {  // a resting state, however large, must not overflow in a discarded step
@@ -53,7 +86,7 @@ void run_direction(const Layer& layer, int direction, Tensors& operands, Operand
     const StepOutputs next = run_cell(step);
     step.hidden = idle.defined() ? hidden.where(idle, next.hidden) : next.hidden;
     if (next.cell.defined()) step.cell = idle.defined() ? cell.where(idle, next.cell) : next.cell;
-    const std::array results{next.hidden, next.cell, next.gates};
+    const std::array results{step.hidden, next.cell, next.gates};
     for (size_t i = 0; i < kSequences.size(); ++i) {
       if (!sequences[i].empty()) sequences[i][time] = results[i];
     }

@@ -13,7 +13,7 @@ from onnxrnn._functional import gru, lstm, rnn
 from onnxrnn._library import build_info, library_path
 from onnxrnn._load import load
 from onnxrnn._packed import prepack
-from onnxrnn.nn._accelerate import accelerate
+from onnxrnn.nn._accelerate import accelerate, restore
 
 if _typing.TYPE_CHECKING:
     from onnxrnn.models import (
@@ -40,6 +40,7 @@ __all__ = [
     "nn",
     "onnx_translation_table",
     "prepack",
+    "restore",
     "rnn",
     "to_aoti",
     "to_onnx",

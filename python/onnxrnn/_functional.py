@@ -43,6 +43,8 @@ def lstm(
     clip: float | None = None,
     input_forget: bool = False,
     return_sequences: bool = True,
+    resets: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Run ONNX's LSTM over a batch of sequences.
 
@@ -69,6 +71,10 @@ def lstm(
         clip: Bounds each gate's pre-activation to [-clip, clip]. The cell is never clipped.
         input_forget: Couples the forget gate to the input gate: f = 1 - i.
         return_sequences: If false, Y has no time steps, and memory does not grow with T.
+        resets: Bool, [T, N], or [N, T] with layout 1. True starts a new segment, which runs as a
+            sequence of its own from zero states.
+        mask: The same shape. False skips a step: X is not read, the states are carried over, and
+            Y repeats h.
 
     Returns:
         Y [T, D, N, H], which is 0 past a row's length, and the last states Y_h and Y_c [D, N, H],
@@ -95,6 +101,8 @@ def lstm(
         clip=clip,
         input_forget=input_forget,
         return_sequences=return_sequences,
+        resets=resets,
+        mask=mask,
     )
 
 
@@ -114,6 +122,8 @@ def gru(
     clip: float | None = None,
     linear_before_reset: bool = False,
     return_sequences: bool = True,
+    resets: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Run ONNX's GRU over a batch of sequences.
 
@@ -150,6 +160,8 @@ def gru(
         clip=clip,
         linear_before_reset=linear_before_reset,
         return_sequences=return_sequences,
+        resets=resets,
+        mask=mask,
     )
 
 
@@ -168,6 +180,8 @@ def rnn(
     activation_beta: list[float] | None = None,
     clip: float | None = None,
     return_sequences: bool = True,
+    resets: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Run ONNX's RNN over a batch of sequences.
 
@@ -203,4 +217,6 @@ def rnn(
         activation_beta=activation_beta,
         clip=clip,
         return_sequences=return_sequences,
+        resets=resets,
+        mask=mask,
     )

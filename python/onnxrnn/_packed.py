@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from onnxrnn import _functional, _shortcuts
 
 STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
-CALL_INPUTS = ("X", "sequence_lens", "initial_h", "initial_c")
+CALL_INPUTS = ("X", "sequence_lens", "initial_h", "initial_c", "resets", "mask")
 _DESCRIPTION = slice(12, 120)  # the header's bytes that say which layer this is
 
 
@@ -35,8 +35,8 @@ def prepack(
         attributes: That function's attributes, such as `direction` or `layout`.
 
     Returns:
-        A module whose `forward(X, sequence_lens=None, initial_h=None, initial_c=None)` gives the
-        function's results. It has no gradients.
+        A module whose `forward(X, sequence_lens=None, initial_h=None, initial_c=None, resets=None,
+        mask=None)` gives the function's results. It has no gradients.
 
     Raises:
         TypeError, ValueError, RuntimeError: An argument has the wrong type, shape or value.
@@ -171,13 +171,22 @@ class PackedLSTM(Packed):
         sequence_lens: Tensor | None = None,
         initial_h: Tensor | None = None,
         initial_c: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         if not torch.jit.is_scripting() and not is_dynamo_compiling():
             return _shortcuts.packed_lstm(
-                X, sequence_lens, initial_h, initial_c, self._buffers["packed"], *self.form
+                X,
+                sequence_lens,
+                initial_h,
+                initial_c,
+                self._buffers["packed"],
+                *self.form,
+                resets,
+                mask,
             )
         return torch.ops.onnxrnn._packed_lstm(
-            X, sequence_lens, initial_h, initial_c, self.packed, *self.form
+            X, sequence_lens, initial_h, initial_c, self.packed, *self.form, resets, mask
         )
 
 
@@ -190,11 +199,20 @@ class PackedRNN(Packed):
         sequence_lens: Tensor | None = None,
         initial_h: Tensor | None = None,
         initial_c: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting() and not is_dynamo_compiling():
             return _shortcuts.packed_rnn(
-                X, sequence_lens, initial_h, initial_c, self._buffers["packed"], *self.form
+                X,
+                sequence_lens,
+                initial_h,
+                initial_c,
+                self._buffers["packed"],
+                *self.form,
+                resets,
+                mask,
             )
         return torch.ops.onnxrnn._packed_rnn(
-            X, sequence_lens, initial_h, initial_c, self.packed, *self.form
+            X, sequence_lens, initial_h, initial_c, self.packed, *self.form, resets, mask
         )

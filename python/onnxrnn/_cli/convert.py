@@ -1,5 +1,6 @@
 """`onnxrnn convert`."""
 
+import math
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -53,6 +54,10 @@ def run(options: Namespace) -> int:
         else:
             with step("Verifying"):
                 report = _verify(prepared.reference, reloaded, samples)
+                if options.freeze == "int8" and not report:
+                    report = _verify_before_rounding(
+                        prepared.reference, prepared.unfrozen, samples, report
+                    )
             for line in str(report).splitlines():
                 show(line)
             if not report:
@@ -73,6 +78,23 @@ def _verify(reference: Reference, module: Callable[..., Any], samples: Samples) 
             )
     usual = compare(reference, module, samples.inputs)
     return Report(usual + compare(reference, module, singles, _SIZE_ONE_TOLERANCE), notes)
+
+
+def _verify_before_rounding(
+    reference: Reference, unfrozen: Callable[..., Any], samples: Samples, rounded: Report
+) -> Report:
+    """What int8 loses depends on the inputs, and made-up ones can be far from a model's own."""
+    if any(each.problem or math.isinf(each.error) for each in rounded.comparisons if not each):
+        return rounded
+    report, worst = (
+        _verify(reference, unfrozen, samples),
+        max(rounded.comparisons, key=lambda each: each.error),
+    )
+    warning = (
+        f"That is in float32. In int8, {worst.output} is off by {worst.error:.0%} on these made-up "
+        "inputs: check the file on real ones, with onnxrnn.verify."
+    )
+    return Report(report.comparisons, [*rounded.notes, warning])
 
 
 def _write_torchscript(module: torch.nn.Module, samples: Samples, path: Path) -> None:

@@ -10,6 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 from ..importers._node import INPUT_ROLES, OP_TYPES
 from ..models._read.graphs import domain_of, read_opsets, subgraphs, walk
 from ..models._read.loading import load_model
+from ..models._read.quantised import as_standard_nodes, in_float
 from ..models._read.signature import Port, Signature
 from ..models._read.tensors import dtype_name
 from ..models._translate.translator import unsupported_operators
@@ -28,8 +29,12 @@ def run(options: Namespace) -> int:
 
     _section("Inputs", [_port(port) for port in signature.inputs])
     _section("Outputs", [_port(Port.read(info)) for info in model.graph.output])
-    recurrent = _recurrent_nodes(_with_shapes(model, signature).graph, {})
-    show(f"Recurrent nodes: {len(recurrent) or 'none'}")
+    recurrent = _recurrent_nodes(
+        _with_shapes(in_float(model, as_standard_nodes), signature).graph, {}
+    )
+    quantised = sum(node.op_type == "DynamicQuantizeLSTM" for node in nodes)
+    note = f", {quantised} with int8 weights" if quantised else ""
+    show(f"Recurrent nodes: {len(recurrent) or 'none'}{note}")
     for lines in recurrent:
         for line in lines:
             show(f"  {line}")

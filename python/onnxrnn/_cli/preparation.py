@@ -22,6 +22,7 @@ class Prepared:
     samples: Samples
     reference: Reference | None
     why_no_reference: str
+    unfrozen: fx.GraphModule
 
 
 def prepare(options: Namespace, wants_reference: bool = True, **settings: Any) -> Prepared:
@@ -29,7 +30,7 @@ def prepare(options: Namespace, wants_reference: bool = True, **settings: Any) -
     model = load_model(options.model)
     signature = Signature.read(model.graph, options.constants, options.shapes)
     with step(f"Converting {options.model.name}"):
-        module = convert(model, constants=options.constants, input_shapes=options.shapes)
+        module = unfrozen = convert(model, constants=options.constants, input_shapes=options.shapes)
         if options.freeze:
             module = freeze(module, weights=getattr(torch, options.freeze))
 
@@ -46,4 +47,4 @@ def prepare(options: Namespace, wants_reference: bool = True, **settings: Any) -
 
     with step("Making up inputs"):
         samples = find_samples(model.graph, signature.inputs, reference or run_module)
-    return Prepared(module, samples, reference, why_not)
+    return Prepared(module, samples, reference, why_not, unfrozen)

@@ -10,9 +10,14 @@ _FLAGS = ("input_forget", "linear_before_reset")
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-def node_attributes(op_type: str, keywords: dict[str, Any]) -> dict[str, Any]:
-    """All but `hidden_size` and `layout`. The operator has already accepted the keywords."""
-    attributes = {"direction": keywords["direction"]}
+def node_attributes(
+    op_type: str, keywords: dict[str, Any], only: int | None = None
+) -> dict[str, Any]:
+    """All but `hidden_size` and `layout`. The operator has already accepted the keywords.
+
+    With `only`, they are for a forward node with that direction's activations.
+    """
+    attributes = {"direction": keywords["direction"] if only is None else "forward"}
     attributes |= {flag: 1 for flag in _FLAGS if keywords.get(flag)}
     clip = keywords.get("clip")
     if clip is not None and clip <= _LARGEST_FLOAT:
@@ -24,6 +29,8 @@ def node_attributes(op_type: str, keywords: dict[str, Any]) -> dict[str, Any]:
     keys = ("activation_alpha", "activation_beta")
     alphas, betas = (keywords.get(key) or [] for key in keys)
     used = _C.resolve_activations(op_type, keywords["direction"], names, alphas, betas)
+    if only is not None and keywords["direction"] == "bidirectional":
+        used = used[only * len(used) // 2 : (only + 1) * len(used) // 2]
     attributes["activations"] = [name for name, _ in used]
     for position, key in enumerate(keys):
         takers = [(name, values[position]) for name, values in used if len(values) > position]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import ir, opset18
+from onnxscript import evaluator, ir, opset18
 
 from .graph import Graph, Value
 from .nodes import TRANSLATIONS
@@ -20,6 +20,23 @@ class _RecordedGraph(Graph):
 
     def constant(self, tensor: torch.Tensor) -> Value:
         return self.node("Constant", value=ir.tensor(tensor.numpy()))
+
+    def scan(self, body: Any, states: list[Value], sequences: list[Value], reverse: bool) -> Any:
+        # The recorder cannot tell how many results a Scan has, so it is only given the node.
+        node = ir.node(
+            "Scan",
+            [*states, *sequences],
+            {
+                "body": ir.serde.deserialize_graph(body),
+                "num_scan_inputs": len(sequences),
+                "scan_input_directions": [int(reverse)] * len(sequences),
+                "scan_output_directions": [int(reverse)],
+            },
+            num_outputs=len(states) + 1,
+            version=self.opset,
+        )
+        evaluator.default().nodes.append(node)  # type: ignore[attr-defined]
+        return node.outputs
 
     def dtype(self, argument: Value) -> int | None:
         return argument.dtype
@@ -39,7 +56,8 @@ def _translation(name: str, operator: Any) -> Callable[..., Any]:
 
     def translate(*args: Any, **kwargs: Any) -> Any:
         arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
-        return tuple(TRANSLATIONS[name](_RecordedGraph(), arguments))
+        results = tuple(TRANSLATIONS[name](_RecordedGraph(), arguments))
+        return results if len(results) > 1 else results[0]
 
     translate.__name__ = translate.__qualname__ = f"onnxrnn_{name}"  # for the exporter's messages
     return translate

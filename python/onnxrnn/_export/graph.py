@@ -36,6 +36,12 @@ class Graph(ABC):
     def last_size(self, argument: Value) -> int | None:
         """The size of the last axis of one of the operator's arguments, if it is fixed."""
 
+    def scan(self, body: Any, states: list[Value], sequences: list[Value], reverse: bool) -> Any:
+        """A Scan with one collected result, whose body is a `GraphProto`."""
+        raise NoOnnxNodeError(
+            "resets and mask cannot be exported with dynamo=False: use onnxrnn.to_onnx"
+        )
+
     def ints(self, values: Iterable[int]) -> Value:
         return self.constant(torch.tensor(list(values), dtype=torch.int64, device="cpu"))
 
@@ -45,8 +51,8 @@ class Graph(ABC):
     def take(self, value: Value, indices: Iterable[int]) -> Value:
         return self.node("Gather", value, self.ints(indices), axis=0)
 
-    def concat(self, values: list[Value]) -> Value:
-        return values[0] if len(values) == 1 else self.node("Concat", *values, axis=0)
+    def concat(self, values: list[Value], axis: int = 0) -> Value:
+        return values[0] if len(values) == 1 else self.node("Concat", *values, axis=axis)
 
     def stack(self, values: list[Value]) -> Value:
         if self.opset < _FIRST_OPSET_WITH_AXES_INPUT:

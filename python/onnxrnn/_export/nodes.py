@@ -4,13 +4,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
+import torch
+
 from .. import _C
 from .attributes import node_attributes
+from .breaks import scan_over_steps
 from .graph import BFLOAT16, FLOAT, INT32, Graph, NoOnnxNodeError, Value
 
 Arguments = dict[str, Any]  # all of a call's, by their names in the schema
 
 _OP_TYPES = ("LSTM", "GRU", "RNN")
+_FLAGS = ("resets", "mask")
+_RUNS_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _TORCH_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
@@ -19,20 +24,31 @@ def _recurrent_node(
     op_type: str,
     dtype: int | None,
     inputs: dict[str, Value | None],
-    attributes: dict[str, Any],
+    keywords: dict[str, Any],
+    hidden_size: int,
 ) -> list[Value]:
-    """One time-major node. `inputs` are in the node's order."""
+    """One time-major node. `inputs` are in the node's order, and end with the flags."""
     # ONNX Runtime has no bfloat16 node, and the operators compute that type in float32 too.
     widen = dtype == BFLOAT16
-    values = [
-        g.node("Cast", value, to=FLOAT)
-        if widen and value is not None and name != "sequence_lens"
+    inputs = {
+        name: g.node("Cast", value, to=FLOAT)
+        if widen and value is not None and name not in ("sequence_lens", *_FLAGS)
         else value
         for name, value in inputs.items()
-    ]
-    while values[-1] is None:
-        values.pop()
-    results = g.node(op_type, *values, outputs=3 if op_type == "LSTM" else 2, **attributes)
+    }
+
+    def attributes(only: int | None = None) -> dict[str, Any]:
+        return node_attributes(op_type, keywords, only) | {"hidden_size": hidden_size}
+
+    if any(inputs[name] is not None for name in _FLAGS):
+        results = scan_over_steps(
+            g, op_type, inputs, attributes, _RUNS_BACKWARD[keywords["direction"]]
+        )
+    else:
+        values = list(inputs.values())
+        while values[-1] is None:
+            values.pop()
+        results = g.node(op_type, *values, outputs=3 if op_type == "LSTM" else 2, **attributes())
     return [g.node("Cast", result, to=BFLOAT16) if widen else result for result in results]
 
 
@@ -53,17 +69,17 @@ def _hidden_size(g: Graph, name: str, weights: Value) -> int:
 
 
 def _onnx_layer(op_type: str, g: Graph, arguments: Arguments) -> Sequence[Value]:
-    names = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+    names = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P", *_FLAGS)
     inputs = {name: arguments.get(name) for name in names}
     inputs["sequence_lens"] = _int32(g, inputs["sequence_lens"])
     batch_first = arguments["layout"] == 1  # which ONNX Runtime refuses
     if batch_first:
         for name in ("X", "initial_h", "initial_c"):
             inputs[name] = g.transpose(inputs[name], 1, 0, 2)
+        inputs |= {name: g.transpose(inputs[name], 1, 0) for name in _FLAGS}
 
-    attributes = node_attributes(op_type, arguments)
-    attributes["hidden_size"] = arguments["hidden_size"] or _hidden_size(g, "R", arguments["R"])
-    y, *states = _recurrent_node(g, op_type, g.dtype(arguments["X"]), inputs, attributes)
+    hidden = arguments["hidden_size"] or _hidden_size(g, "R", arguments["R"])
+    y, *states = _recurrent_node(g, op_type, g.dtype(arguments["X"]), inputs, arguments, hidden)
     if not arguments["return_sequences"]:
         y = g.take(g.stack(states[:1]), [])  # no steps, and no use of the node's own Y
     if batch_first:
@@ -81,6 +97,7 @@ def _torch_layer(
     *,
     batch_first: tuple[bool, bool],
     activation: str = "",
+    flags: Sequence[Value | None] = (None, None),
 ) -> list[Value]:
     """One layer of torch.nn. Each direction lists the weights that it has, as torch.nn does.
 
@@ -105,14 +122,17 @@ def _torch_layer(
         "B": g.stack([bias(weights[2:]) for weights in directions]) if has_bias else None,
         "sequence_lens": _int32(g, lengths),
         **dict(zip(("initial_h", "initial_c"), states, strict=False)),
+        **{
+            name: g.transpose(x, 1, 0) if batch_first[0] else x
+            for name, x in zip(_FLAGS, flags, strict=True)
+        },
     }
     keywords = {
         "direction": "bidirectional" if len(directions) == 2 else "forward",
         "linear_before_reset": op_type == "GRU",
         "activations": activation and f"{activation},{activation}",
     }
-    attributes = node_attributes(op_type, keywords) | {"hidden_size": hidden}
-    y, *final = _recurrent_node(g, op_type, g.dtype(directions[0][1]), inputs, attributes)
+    y, *final = _recurrent_node(g, op_type, g.dtype(directions[0][1]), inputs, keywords, hidden)
     y = g.transpose(y, *((2, 0, 1, 3) if batch_first[1] else (0, 2, 1, 3)))
     return [g.node("Reshape", y, g.ints([0, 0, -1])), *final]
 
@@ -136,7 +156,27 @@ def _nn_layer(op_type: str, g: Graph, arguments: Arguments) -> Sequence[Value]:
         [[arguments[name + suffix] for name in _TORCH_WEIGHTS] for suffix in suffixes],
         batch_first=(arguments["batch_first"], arguments["batch_first"]),
         activation=arguments.get("nonlinearity", ""),
+        flags=[arguments[name] for name in _FLAGS],
     )
+
+
+def _nn_cell(op_type: str, g: Graph, arguments: Arguments) -> Sequence[Value]:
+    x, *states = (
+        None if (value := arguments.get(name)) is None else g.stack([value])
+        for name in ("input", "h_0", "c_0")
+    )
+    weights = [arguments[name] for name in _TORCH_WEIGHTS]
+    _, *finals = _torch_layer(
+        g,
+        op_type,
+        x,
+        None,
+        states,
+        [weights],
+        batch_first=(False, False),
+        activation=arguments.get("nonlinearity", ""),
+    )
+    return [g.node("Gather", state, g.constant(torch.tensor(0)), axis=0) for state in finals]
 
 
 def _inference_lstm(g: Graph, arguments: Arguments) -> Sequence[Value]:
@@ -177,7 +217,8 @@ def _refuse_packed(g: Graph, arguments: Arguments) -> NoReturn:
 TRANSLATIONS: dict[str, Callable[[Graph, Arguments], Sequence[Value]]] = {
     **{op_type.lower(): partial(_onnx_layer, op_type) for op_type in _OP_TYPES},
     **{f"nn_{op_type.lower()}": partial(_nn_layer, op_type) for op_type in _OP_TYPES},
+    **{f"nn_{op_type.lower()}_cell": partial(_nn_cell, op_type) for op_type in _OP_TYPES},
     "inference_lstm": _inference_lstm,
     **{name: partial(_refuse, name) for name in ("extended_lstm", "sru")},
-    **dict.fromkeys(("_packed_lstm", "_packed_rnn"), _refuse_packed),
+    **dict.fromkeys(("_packed_lstm", "_packed_rnn", "_packed_feedforward"), _refuse_packed),
 }

@@ -82,9 +82,10 @@ def _constant(name: str, value: Value) -> Any:
     return constant.tolist() if isinstance(constant, torch.Tensor) else constant
 
 
-def _translate(name: str, context: Any, *inputs: Value) -> tuple[Value, ...]:
+def _translate(name: str, context: Any, *inputs: Value) -> Any:
     graph = _SymbolicGraph(context)
     parameters = getattr(torch.ops.onnxrnn, name).default._schema.arguments
     triples = zip(parameters, context.original_node.inputs(), inputs, strict=True)
     arguments = {triple[0].name: graph.read(*triple) for triple in triples}
-    return tuple(TRANSLATIONS[name](graph, arguments))
+    results = tuple(TRANSLATIONS[name](graph, arguments))
+    return results if len(results) > 1 else results[0]

@@ -7,6 +7,7 @@ from torch import fx
 
 from ._assemble import assemble_model
 from ._graph.builder import Builder
+from ._loops import simplify_loops
 from ._passes import run_passes
 from ._read.graphs import read_opsets
 from ._read.loading import Model, load_model
@@ -60,6 +61,7 @@ def convert(
         return_outputs(b, translator.translate_model(b, proto.graph, inputs))
         run_passes(b)
         module = assemble_model(b, translator.name_of, translator.is_stored, signature.to_json())
+        simplify_loops(module)
     if trainable and (quantised := translator.quantised_weights()):
         warnings.warn(
             f"the quantised weights {quantised!a} are not trained: only those of dynamically "

@@ -4,24 +4,30 @@ import dis
 import inspect
 import types
 import warnings
-from collections.abc import Iterator
-from typing import TypeVar
+import weakref
+from collections.abc import Iterator, MutableMapping
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.utils import parametrize
 
+from onnxrnn.nn._cells import WEIGHTS, GRUCell, LSTMCell, RNNCell
 from onnxrnn.nn._layers import GRU, LSTM, RNN
-from onnxrnn.nn._stack import Stack
+from onnxrnn.nn._tools import Replacement
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_REPLACEMENTS: dict[type, type[Stack]] = {torch.nn.LSTM: LSTM, torch.nn.GRU: GRU, torch.nn.RNN: RNN}
+_REPLACEMENTS: dict[type, type] = {
+    getattr(torch.nn, new.__name__): new for new in (LSTM, GRU, RNN, LSTMCell, GRUCell, RNNCell)
+}
+# For `restore`. Not an attribute, which a pickle would have to name.
+_SUBCLASSES: MutableMapping[torch.nn.Module, type] = weakref.WeakKeyDictionary()
 _NAMES = {original.__name__ for original in _REPLACEMENTS}
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def accelerate(model: Model) -> Model:
-    """Turn every `torch.nn.LSTM`, `GRU` and `RNN` in `model` into `onnxrnn.nn`'s, in place.
+    """Turn every `torch.nn.LSTM`, `GRU`, `RNN` and cell in `model` into `onnxrnn.nn`'s, in place.
 
     Each layer stays the same object and only changes class, so its Parameters, hooks, training
     flag and every reference to it are kept. A layer that might then behave differently is left as
@@ -36,26 +42,65 @@ def accelerate(model: Model) -> Model:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for name, layer in model.named_modules():
-        if not is_recurrent(layer) or isinstance(layer, Stack):
+        if not is_recurrent(layer) or isinstance(layer, Replacement):
             continue
         obstacle = _obstacle_in(layer) or _obstacle_around(layer, model)
         if obstacle:
             place = f"'{name}'" if name else "the model"
             warnings.warn(f"onnxrnn.accelerate left {place} as it is: {obstacle}", stacklevel=2)
         else:
-            _change_class(layer)
+            _SUBCLASSES[layer] = parametrize.type_before_parametrizations(layer)
+            _change_class(layer, _REPLACEMENTS[_original_class(layer)])  # type: ignore[index]
     return model
 
 
+def restore(model: Model) -> Model:
+    """Undo `accelerate`: turn `onnxrnn.nn`'s layers and cells into `torch.nn`'s, in place.
+
+    Args:
+        model: Any module. A layer of your own subclass of ours is left, with a warning.
+
+    Returns:
+        `model`.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    originals = {new: old for old, new in _REPLACEMENTS.items()}
+    for name, layer in model.named_modules():
+        own = parametrize.type_before_parametrizations(layer)
+        if own in originals:
+            _change_class(layer, _SUBCLASSES.pop(layer, originals[own]))
+        elif isinstance(layer, Replacement):
+            place = f"'{name}'" if name else "the model"
+            warnings.warn(f"onnxrnn.restore left {place}, a {own.__name__}, as it is", stacklevel=2)
+    return model
+
+
+def register_with_opacus(validators: Any) -> None:
+    """Opacus needs its own layers in place of torch.nn's, and would not know that ours are such."""
+
+    def validate(layer: torch.nn.Module) -> list[Exception]:
+        remedy = "call onnxrnn.restore on the model, then ModuleValidator.fix"
+        return [
+            NotImplementedError(f"Opacus cannot train onnxrnn's {type(layer).__name__}: {remedy}")
+        ]
+
+    validators.register_module_validator(list(_REPLACEMENTS.values()))(validate)
+
+
 def is_recurrent(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.RNNBase) or _is_scripted(module) or _is_quantized(module)
+    return (
+        isinstance(module, torch.nn.RNNBase | torch.nn.RNNCellBase)
+        or _is_scripted(module)
+        or _is_quantized(module)
+    )
 
 
 def obstacle_to_packing(layer: torch.nn.Module, model: torch.nn.Module) -> str | None:
     """Why the model might change: a packed layer is no `RNNBase`, and has no weights to use."""
-    if obstacle := _obstacle_in(layer) or _obstacle_around(layer, model, "RNNBase"):
+    if obstacle := _obstacle_in(layer) or _obstacle_around(layer, model, "RNNBase", "RNNCellBase"):
         return obstacle
-    weights = set(vars(layer)["_flat_weights_names"])
+    weights = set(vars(layer).get("_flat_weights_names", WEIGHTS))
     if assigned := weights - layer._parameters.keys():
         return f"its {min(assigned)} is set from outside"
     for code in _code_above(layer, model):
@@ -73,7 +118,7 @@ def _is_quantized(module: torch.nn.Module) -> bool:
 
 
 def _original_class(layer: torch.nn.Module) -> type | None:
-    known = (*_REPLACEMENTS, *_REPLACEMENTS.values())
+    known = (*_REPLACEMENTS.values(), *_REPLACEMENTS)
     return next((original for original in known if isinstance(layer, original)), None)
 
 
@@ -90,7 +135,7 @@ def _obstacle_in(layer: torch.nn.Module) -> str | None:
     if _is_quantized(layer):
         return "it is quantized"
     if _original_class(layer) is None:
-        return f"{type(layer).__name__} is not an LSTM, GRU or RNN"
+        return f"{type(layer).__name__} is not an LSTM, GRU or RNN, or a cell of one"
     if "forward" in vars(layer):
         return "its forward has been replaced"
     for cls in _added_classes(layer):
@@ -146,8 +191,7 @@ def code_behind(cls: type, method: str, seen: set[str]) -> Iterator[types.CodeTy
                 yield from code_behind(cls, name, seen)
 
 
-def _change_class(layer: torch.nn.Module) -> None:
-    replacement: type = next(new for old, new in _REPLACEMENTS.items() if isinstance(layer, old))
+def _change_class(layer: torch.nn.Module, replacement: type) -> None:
     if parametrize.is_parametrized(layer):
         # The weights are properties of a class that torch made for this one module.
         replacement = type(type(layer).__name__, (replacement,), dict(vars(type(layer))))

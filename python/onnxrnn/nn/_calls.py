@@ -11,16 +11,21 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from onnxrnn.nn._packing import packed_rows, reordered, unpack
+from onnxrnn.nn._tools import Replacement
 
 # The output, the final h and, for an LSTM, the final c.
 Results = tuple[Tensor, Tensor, Tensor | None]
+# `resets` and `mask`.
+Flags = tuple[Tensor | None, Tensor | None]
 
 
-def check_types(layer: Any, input: Any, hx: Any, lengths: Any) -> None:
+def check_types(layer: Any, input: Any, hx: Any, lengths: Any, resets: Any, mask: Any) -> None:
     if not isinstance(input, (Tensor, PackedSequence)):
         raise TypeError(f"input must be a Tensor or a PackedSequence, got {type(input).__name__}")
-    if lengths is not None and not isinstance(lengths, Tensor):
-        raise TypeError(f"lengths must be a Tensor, got {type(lengths).__name__}")
+    if lengths is not None or resets is not None or mask is not None:
+        for name, value in (("lengths", lengths), ("resets", resets), ("mask", mask)):
+            if value is not None and not isinstance(value, Tensor):
+                raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
     if hx is None:
         return
     if layer.mode != "LSTM":
@@ -46,7 +51,7 @@ def _with_batch(state: Tensor | None) -> Tensor | None:
     return None if state is None else state.unsqueeze(1)
 
 
-class Calls(torch.nn.Module):
+class Calls(Replacement):
     """For a module that has the settings of `torch.nn.RNNBase`, and `_run_layers`."""
 
     if TYPE_CHECKING:
@@ -54,7 +59,12 @@ class Calls(torch.nn.Module):
         def __getattr__(self, name: str) -> Any: ...
 
     def _run_tensor(
-        self, input: Tensor, h: Tensor | None, c: Tensor | None, lengths: Tensor | None
+        self,
+        input: Tensor,
+        h: Tensor | None,
+        c: Tensor | None,
+        lengths: Tensor | None,
+        flags: Flags,
     ) -> Results:
         rank = input.dim()
         if rank != 3 and rank != 2:
@@ -62,25 +72,39 @@ class Calls(torch.nn.Module):
             raise ValueError(f"input must be {layout} or [T, I], got shape {list(input.shape)}")
         self._check(input, h, c, 0 if self.batch_first else 1)
         if rank == 3:
-            return self._run_layers(input, lengths, h, c, self.batch_first, None)
+            return self._run_layers(input, lengths, h, c, self.batch_first, None, flags)
         if lengths is not None and lengths.dim() == 0:
             lengths = lengths.unsqueeze(0)
         y, h_n, c_n = self._run_layers(
-            input.unsqueeze(1), lengths, _with_batch(h), _with_batch(c), False, None
+            input.unsqueeze(1),
+            lengths,
+            _with_batch(h),
+            _with_batch(c),
+            False,
+            None,
+            (_with_batch(flags[0]), _with_batch(flags[1])),
         )
         return y.squeeze(1), h_n.squeeze(1), None if c_n is None else c_n.squeeze(1)
 
     def _run_packed(
-        self, input: PackedSequence, h: Tensor | None, c: Tensor | None, lengths: Tensor | None
+        self,
+        input: PackedSequence,
+        h: Tensor | None,
+        c: Tensor | None,
+        lengths: Tensor | None,
+        flags: Flags,
     ) -> tuple[PackedSequence, Tensor, Tensor | None]:
         if lengths is not None:
             raise ValueError("lengths must be None for a PackedSequence, which holds its own")
+        resets, mask = flags
+        if resets is not None or mask is not None:
+            raise ValueError("resets and mask must be None for a PackedSequence: pass lengths")
         padded, own_lengths, rows = unpack(input)
         self._check(padded, h, c, 1)
         _, batch_sizes, inward, outward = input
         h_0 = None if h is None else reordered(h, inward)
         c_0 = None if c is None else reordered(c, inward)
-        y, h_n, c_n = self._run_layers(padded, own_lengths, h_0, c_0, False, rows)
+        y, h_n, c_n = self._run_layers(padded, own_lengths, h_0, c_0, False, rows, flags)
         output = PackedSequence(packed_rows(y, rows), batch_sizes, inward, outward)
         return output, reordered(h_n, outward), None if c_n is None else reordered(c_n, outward)
 

@@ -10,7 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from onnxrnn import _shortcuts
 from onnxrnn._packed import PackedLSTM, PackedRNN, pack
-from onnxrnn.nn._calls import Calls, Results, check_types
+from onnxrnn.nn._calls import Calls, Flags, Results, check_types
+from onnxrnn.nn._tools import as_leaf, is_symbolic
 
 _WEIGHT_NAMES = ("weight_ih_", "weight_hh_", "weight_hr_", "bias_ih_", "bias_hh_")
 _TORCH_LAYOUT = 2  # of the packed operators; one more for batch_first
@@ -55,12 +56,13 @@ class FrozenStack(Calls):
         c: Tensor | None,
         batch_first: bool,
         rows: Tensor | None,
+        flags: Flags,
     ) -> Results:
         is_single = self.num_layers == 1
         if not torch.jit.is_scripting() and is_single:  # spares a frame the modules' look-ups
             only = vars(self)["_modules"]["packed_layers"]._modules["0"]
             form = (*only.form[:3], _TORCH_LAYOUT + bool(batch_first), True)
-            return self._run_layer(x, lengths, h, c, only._buffers["packed"], form)
+            return self._run_layer(x, lengths, h, c, only._buffers["packed"], form, flags)
         each_h = None if h is None else [h] if is_single else h.chunk(self.num_layers)
         each_c = None if c is None else [c] if is_single else c.chunk(self.num_layers)
         all_h: list[Tensor] = []
@@ -74,6 +76,7 @@ class FrozenStack(Calls):
                 None if each_c is None else each_c[index],
                 layer.packed,
                 (hidden, output, directions, layout + int(batch_first), True),
+                flags,
             )
             all_h.append(h_n)
             if c_n is not None:
@@ -101,7 +104,12 @@ class FrozenLSTM(FrozenStack):
     @overload  # type: ignore[misc]
     @_overload_method
     def forward(
-        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, lengths: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: tuple[Tensor, Tensor] | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         pass
 
@@ -112,19 +120,28 @@ class FrozenLSTM(FrozenStack):
         input: PackedSequence,
         hx: tuple[Tensor, Tensor] | None = None,
         lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:
         pass
 
     def forward(  # type: ignore[misc]
-        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, lengths: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: tuple[Tensor, Tensor] | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         if not torch.jit.is_scripting():
-            check_types(self, input, hx, lengths)
+            if is_symbolic(input):
+                return as_leaf(self, input, hx, lengths, resets, mask)
+            check_types(self, input, hx, lengths, resets, mask)
         h, c = None if hx is None else hx[0], None if hx is None else hx[1]
         if isinstance(input, PackedSequence):
-            output, h_n, c_n = self._run_packed(input, h, c, lengths)
+            output, h_n, c_n = self._run_packed(input, h, c, lengths, (resets, mask))
         else:
-            output, h_n, c_n = self._run_tensor(input, h, c, lengths)
+            output, h_n, c_n = self._run_tensor(input, h, c, lengths, (resets, mask))
         assert c_n is not None
         return output, (h_n, c_n)
 
@@ -136,10 +153,11 @@ class FrozenLSTM(FrozenStack):
         c: Tensor | None,
         packed: Tensor,
         form: Form,
+        flags: Flags,
     ) -> Results:
         if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return _shortcuts.packed_lstm(x, lengths, h, c, packed, *form)
-        return torch.ops.onnxrnn._packed_lstm(x, lengths, h, c, packed, *form)
+            return _shortcuts.packed_lstm(x, lengths, h, c, packed, *form, *flags)
+        return torch.ops.onnxrnn._packed_lstm(x, lengths, h, c, packed, *form, *flags)
 
 
 class FrozenRNN(FrozenStack):
@@ -148,26 +166,43 @@ class FrozenRNN(FrozenStack):
     @overload  # type: ignore[misc]
     @_overload_method
     def forward(
-        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: Tensor | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         pass
 
     @overload
     @_overload_method
     def forward(
-        self, input: PackedSequence, hx: Tensor | None = None, lengths: Tensor | None = None
+        self,
+        input: PackedSequence,
+        hx: Tensor | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[PackedSequence, Tensor]:
         pass
 
     def forward(  # type: ignore[misc]
-        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: Tensor | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting():
-            check_types(self, input, hx, lengths)
+            if is_symbolic(input):
+                return as_leaf(self, input, hx, lengths, resets, mask)
+            check_types(self, input, hx, lengths, resets, mask)
         if isinstance(input, PackedSequence):
-            return self._run_packed(input, hx, None, lengths)[:2]
+            return self._run_packed(input, hx, None, lengths, (resets, mask))[:2]
         else:
-            return self._run_tensor(input, hx, None, lengths)[:2]
+            return self._run_tensor(input, hx, None, lengths, (resets, mask))[:2]
 
     def _run_layer(
         self,
@@ -177,8 +212,9 @@ class FrozenRNN(FrozenStack):
         c: Tensor | None,
         packed: Tensor,
         form: Form,
+        flags: Flags,
     ) -> Results:
         if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return _shortcuts.packed_rnn(x, lengths, h, c, packed, *form) + (None,)  # noqa: RUF005
-        y, h_n = torch.ops.onnxrnn._packed_rnn(x, lengths, h, c, packed, *form)
+            return _shortcuts.packed_rnn(x, lengths, h, c, packed, *form, *flags) + (None,)  # noqa: RUF005
+        y, h_n = torch.ops.onnxrnn._packed_rnn(x, lengths, h, c, packed, *form, *flags)
         return y, h_n, None

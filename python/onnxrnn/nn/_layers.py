@@ -12,8 +12,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from onnxrnn import _shortcuts
-from onnxrnn.nn._calls import Results, check_types
-from onnxrnn.nn._stack import ReverseWeights, Stack, Weights, belongs_to_cudnn
+from onnxrnn.nn._calls import Flags, Results, check_types
+from onnxrnn.nn._stack import ReverseWeights, Stack, Weights, belongs_to_torch
+from onnxrnn.nn._tools import as_leaf, is_symbolic
 
 
 class LSTM(Stack):
@@ -21,7 +22,7 @@ class LSTM(Stack):
 
     Beyond it, `forward` takes `lengths`: one int32 or int64 in [0, T] for each row of a padded
     batch, in any order. The output is 0 past a row's length, and the final states are those at its
-    length, or 0 if that is 0.
+    length, or 0 if that is 0. It also takes `resets` and `mask`, as `onnxrnn.lstm` does.
     """
 
     def __init__(
@@ -48,7 +49,12 @@ class LSTM(Stack):
     @overload  # type: ignore[misc]
     @_overload_method
     def forward(
-        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, lengths: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: tuple[Tensor, Tensor] | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         pass
 
@@ -59,23 +65,32 @@ class LSTM(Stack):
         input: PackedSequence,
         hx: tuple[Tensor, Tensor] | None = None,
         lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:
         pass
 
     def forward(  # type: ignore[misc]
-        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, lengths: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: tuple[Tensor, Tensor] | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """Returns the output, packed if the input is, and (h_n, c_n)."""
         if not torch.jit.is_scripting():
-            check_types(self, input, hx, lengths)
-            if belongs_to_cudnn(input) and lengths is None:
+            if is_symbolic(input):
+                return as_leaf(self, input, hx, lengths, resets, mask)
+            check_types(self, input, hx, lengths, resets, mask)
+            if lengths is None and resets is None and mask is None and belongs_to_torch(input):
                 return torch.nn.LSTM.forward(self, input, hx)  # type: ignore[call-overload]
         h = None if hx is None else hx[0]
         c = None if hx is None else hx[1]
         if isinstance(input, PackedSequence):
-            output, h_n, c_n = self._run_packed(input, h, c, lengths)
+            output, h_n, c_n = self._run_packed(input, h, c, lengths, (resets, mask))
         else:
-            output, h_n, c_n = self._run_tensor(input, h, c, lengths)
+            output, h_n, c_n = self._run_tensor(input, h, c, lengths, (resets, mask))
         assert c_n is not None
         return output, (h_n, c_n)
 
@@ -88,14 +103,15 @@ class LSTM(Stack):
         forward: Weights,
         reverse: ReverseWeights,
         batch_first: bool,
+        flags: Flags,
     ) -> Results:
         if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return _shortcuts.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first)
-        return torch.ops.onnxrnn.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first)
+            return _shortcuts.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first, *flags)
+        return torch.ops.onnxrnn.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first, *flags)
 
 
 class GRU(Stack):
-    """`torch.nn.GRU`, with the same arguments, parameters and results, and `lengths` as in LSTM."""
+    """`torch.nn.GRU`, with the same arguments, parameters and results, and more as in LSTM."""
 
     def __init__(
         self,
@@ -115,29 +131,46 @@ class GRU(Stack):
     @overload  # type: ignore[misc]
     @_overload_method
     def forward(
-        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: Tensor | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         pass
 
     @overload
     @_overload_method
     def forward(
-        self, input: PackedSequence, hx: Tensor | None = None, lengths: Tensor | None = None
+        self,
+        input: PackedSequence,
+        hx: Tensor | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[PackedSequence, Tensor]:
         pass
 
     def forward(  # type: ignore[misc]
-        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: Tensor | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Returns the output, packed if the input is, and h_n."""
         if not torch.jit.is_scripting():
-            check_types(self, input, hx, lengths)
-            if belongs_to_cudnn(input) and lengths is None:
+            if is_symbolic(input):
+                return as_leaf(self, input, hx, lengths, resets, mask)
+            check_types(self, input, hx, lengths, resets, mask)
+            if lengths is None and resets is None and mask is None and belongs_to_torch(input):
                 return torch.nn.GRU.forward(self, input, hx)  # type: ignore[call-overload]
         if isinstance(input, PackedSequence):
-            return self._run_packed(input, hx, None, lengths)[:2]
+            return self._run_packed(input, hx, None, lengths, (resets, mask))[:2]
         else:
-            return self._run_tensor(input, hx, None, lengths)[:2]
+            return self._run_tensor(input, hx, None, lengths, (resets, mask))[:2]
 
     def _run_layer(
         self,
@@ -148,8 +181,9 @@ class GRU(Stack):
         forward: Weights,
         reverse: ReverseWeights,
         batch_first: bool,
+        flags: Flags,
     ) -> Results:
-        arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first)
+        arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first, *flags)
         if not torch.jit.is_scripting() and not is_dynamo_compiling():
             return _shortcuts.nn_gru(*arguments) + (None,)  # noqa: RUF005
         y, h_n = torch.ops.onnxrnn.nn_gru(*arguments)
@@ -157,7 +191,7 @@ class GRU(Stack):
 
 
 class RNN(Stack):
-    """`torch.nn.RNN`, with the same arguments, parameters and results, and `lengths` as in LSTM."""
+    """`torch.nn.RNN`, with the same arguments, parameters and results, and more as in LSTM."""
 
     def __init__(
         self,
@@ -182,29 +216,46 @@ class RNN(Stack):
     @overload  # type: ignore[misc]
     @_overload_method
     def forward(
-        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: Tensor | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         pass
 
     @overload
     @_overload_method
     def forward(
-        self, input: PackedSequence, hx: Tensor | None = None, lengths: Tensor | None = None
+        self,
+        input: PackedSequence,
+        hx: Tensor | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[PackedSequence, Tensor]:
         pass
 
     def forward(  # type: ignore[misc]
-        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: Tensor | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Returns the output, packed if the input is, and h_n."""
         if not torch.jit.is_scripting():
-            check_types(self, input, hx, lengths)
-            if belongs_to_cudnn(input) and lengths is None:
+            if is_symbolic(input):
+                return as_leaf(self, input, hx, lengths, resets, mask)
+            check_types(self, input, hx, lengths, resets, mask)
+            if lengths is None and resets is None and mask is None and belongs_to_torch(input):
                 return torch.nn.RNN.forward(self, input, hx)  # type: ignore[call-overload]
         if isinstance(input, PackedSequence):
-            return self._run_packed(input, hx, None, lengths)[:2]
+            return self._run_packed(input, hx, None, lengths, (resets, mask))[:2]
         else:
-            return self._run_tensor(input, hx, None, lengths)[:2]
+            return self._run_tensor(input, hx, None, lengths, (resets, mask))[:2]
 
     def _run_layer(
         self,
@@ -215,10 +266,11 @@ class RNN(Stack):
         forward: Weights,
         reverse: ReverseWeights,
         batch_first: bool,
+        flags: Flags,
     ) -> Results:
         # As in torch.nn, `mode` decides, whatever `nonlinearity` is later set to.
         nonlinearity = "relu" if self.mode == "RNN_RELU" else "tanh"
-        arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first, nonlinearity)
+        arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first, nonlinearity, *flags)
         if not torch.jit.is_scripting() and not is_dynamo_compiling():
             return _shortcuts.nn_rnn(*arguments) + (None,)  # noqa: RUF005
         y, h_n = torch.ops.onnxrnn.nn_rnn(*arguments)

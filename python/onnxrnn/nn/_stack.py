@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from onnxrnn.nn._calls import Calls, Results
+from onnxrnn.nn._calls import Calls, Flags, Results
 from onnxrnn.nn._packing import packed_rows
+from onnxrnn.nn._tools import is_traced_for_onnx
 
 # One direction's weight_ih, weight_hh, bias_ih, bias_hh and weight_hr.
 Weights = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -28,14 +29,16 @@ def _dropout(x: Tensor, p: float, batch_first: bool, rows: Tensor | None) -> Ten
     return torch.dropout(x, p, True)
 
 
-def belongs_to_cudnn(input: Any) -> bool:
-    """Whether torch.nn's own call is the best: it runs all layers at once on flattened weights."""
-    data = input.data if isinstance(input, PackedSequence) else input
-    return (
-        data.is_cuda
-        and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-        and data.numel() > 0
-    )
+def belongs_to_torch(input: Any) -> bool:
+    """Whether torch.nn's own call is the best.
+
+    With cuDNN it runs all layers at once, and only it can export a PackedSequence to ONNX.
+    """
+    is_packed = isinstance(input, PackedSequence)
+    data = input.data if is_packed else input
+    if not data.is_cuda or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return is_packed and is_traced_for_onnx()
+    return data.numel() > 0
 
 
 class Stack(Calls, torch.nn.RNNBase):
@@ -55,6 +58,7 @@ class Stack(Calls, torch.nn.RNNBase):
         forward: Weights,
         reverse: ReverseWeights,
         batch_first: bool,
+        flags: Flags,
     ) -> Results:
         raise NotImplementedError
 
@@ -66,11 +70,12 @@ class Stack(Calls, torch.nn.RNNBase):
         c: Tensor | None,
         batch_first: bool,
         rows: Tensor | None,
+        flags: Flags,
     ) -> Results:
         absent: ReverseWeights = (None, None, None, None, None)
         if self.num_layers == 1:
             reverse = self._weights(1) if self.bidirectional else absent
-            return self._run_layer(x, lengths, h, c, self._weights(0), reverse, batch_first)
+            return self._run_layer(x, lengths, h, c, self._weights(0), reverse, batch_first, flags)
 
         each_h = None if h is None else h.chunk(self.num_layers)
         each_c = None if c is None else c.chunk(self.num_layers)
@@ -87,6 +92,7 @@ class Stack(Calls, torch.nn.RNNBase):
                 self._weights(2 * layer if self.bidirectional else layer),
                 self._weights(2 * layer + 1) if self.bidirectional else absent,
                 batch_first,
+                flags,
             )
             all_h.append(h_n)
             if c_n is not None:

@@ -234,6 +234,19 @@ quantised (float[T, N, 3] x) => (y) {
 """  # noqa: E501
 
 
+class CellsAndBreaks(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = onnxrnn.nn.LSTMCell(I, H), onnxrnn.nn.GRUCell(I, H, bias=False)
+        self.rnn = onnxrnn.nn.RNNCell(I, H, nonlinearity="relu")
+        self.layer = onnxrnn.nn.LSTM(I, H, bidirectional=True)
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> list[torch.Tensor]:
+        h, c = self.lstm(x[0])
+        y = self.layer(x, None, lengths, x[..., 0] > 0.5, x[..., 1] < 0.5)[0]
+        return [c, self.gru(x[0], h), self.rnn(x[0], h), y]
+
+
 CASES = {
     "operators": Operators,
     "layers": Layers,
@@ -244,4 +257,6 @@ CASES = {
     "frozen_converted": lambda: onnxrnn.freeze(converted()),
     "frozen_convolutions": frozen_convolutions,
     "int8": Int8,
+    "cells_and_breaks": CellsAndBreaks,
+    "frozen_cells": lambda: onnxrnn.freeze(CellsAndBreaks()),
 }

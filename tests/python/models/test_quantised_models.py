@@ -127,9 +127,10 @@ def test_shared_models_after_the_quantiser(name, options, optimised, tmp_path):
     report = onnxrnn.verify(path, module, arrays)
     assert report and "float model on the dequantised weights" in str(report)
     assert sum(x.nbytes for x in module.state_dict().values()) < 1.15 * path.stat().st_size
+    truths, theirs = expected_outputs(original, arrays), expected_outputs(path, arrays)
     for form in (pickle.loads(pickle.dumps(module)), onnxrnn.freeze(module)):
-        pairs = zip(listed(form(*tensors(arrays))), expected_outputs(original, arrays), strict=True)
-        assert all(distance(ours, truth) < 0.2 for ours, truth in pairs)
+        for ours, other, truth in zip(listed(form(*tensors(arrays))), theirs, truths, strict=True):
+            assert distance(ours, truth) < 1.25 * distance(other, truth)
     assert not onnxrnn.verify(path, lambda *x: [1.1 * y for y in listed(module(*x))], arrays)
 
 
@@ -137,6 +138,8 @@ def test_shared_models_after_the_quantiser(name, options, optimised, tmp_path):
 def test_the_zoos_models(name, tmp_path, capsys):
     path, runs = zoo_entry(name)
     inputs = tensors(runs[1].values())
+    assert _cli.main(["inspect", str(path)]) == 0
+    assert "with int8 weights" in capsys.readouterr().out
     for output in [tmp_path / "out.pt2"] + [tmp_path / "out.pt"] * HAS_TORCHSCRIPT:
         assert _cli.main(["convert", str(path), "-o", str(output)]) == 0
         assert "The model is quantised" in capsys.readouterr().out
@@ -153,3 +156,16 @@ def test_training_says_what_stays_quantised():
     text = "(float[N, 4] x) => (y) { w = DequantizeLinear(W, W_scale, W_zero) y = MatMul(x, w) }"
     with pytest.warns(UserWarning, match=r"\['W'\] are not trained"):
         onnxrnn.convert(parse(text, **quantised("W", (4, 3), np.int8, ())[0]), trainable=True)
+
+
+def test_verify_is_strict_on_shared_weights_in_a_subgraph_and_on_labels():
+    product = "com.microsoft.DynamicQuantizeMatMul"
+    text = f"""(float[N, 200] x) => (y, labels) {{ y = If(yes) <
+        then_branch = a() => (float[N, 200] p) {{ p = {product}(x, W, W_scale, W_zero) }},
+        else_branch = b() => (float[N, 200] q) {{ q = Identity(x) }}>
+        z = {product}(y, W, W_scale, W_zero) labels = ArgMax<axis = 1>(z) }}"""
+    model = parse(text, yes=True, **quantised("W", (200, 200), np.int8, ())[0])
+    module, x = onnxrnn.convert(model), [floats(60, 200)]
+    assert onnxrnn.verify(model, module, x)
+    assert not onnxrnn.verify(model, lambda x: (1.03 * module(x)[0], module(x)[1]), x)
+    assert not onnxrnn.verify(model, lambda x: (module(x)[0], module(x)[1] + 1), x)

@@ -155,3 +155,10 @@ def test_the_command(tmp_path, capsys):
     assert _cli.main(["convert", path, "-o", str(output), "--freeze", "int8"]) == 0
     assert "of the norm" in capsys.readouterr().out
     assert output.stat().st_size < 0.4 * shared_path("models", "dtln_1.onnx").stat().st_size
+
+
+def test_the_command_warns_of_a_large_error_on_made_up_inputs(tmp_path, capsys):
+    path, output = str(shared_path("models", "silero_vad.onnx")), str(tmp_path / "out.pt2")
+    sizes = ["--constant", "sr=16000", "--shape", "input=2,512", "--shape", "state=2,2,128"]
+    assert _cli.main(["convert", path, "-o", output, *sizes, "--freeze", "int8"]) == 0
+    assert "In int8, stateN is off by" in capsys.readouterr().out

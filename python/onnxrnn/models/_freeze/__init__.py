@@ -8,8 +8,10 @@ import torch
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..._packed import Packed, PackedLSTM, PackedRNN, check_storage_type, storage_type_of
+from ..._feedforward import PackedFeedforward
+from ..._packed import Packed, check_storage_type, storage_type_of
 from ...nn._accelerate import is_recurrent, obstacle_to_packing
+from ...nn._cells import pack_cell
 from ...nn._frozen import pack_stack
 from .._copying import memo_for
 from .computed_weights import settle_weights
@@ -67,12 +69,13 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
 
 def _pack(part: nn.Module, whole: nn.Module, weights: torch.dtype) -> str | None:
     """In place. Returns the reason if it cannot."""
-    if isinstance(part, fx.GraphModule | nn.RNNBase):
+    if isinstance(part, fx.GraphModule | nn.RNNBase | nn.RNNCellBase):
         settle_weights(part)
     if isinstance(part, fx.GraphModule):
         pack_graph(part, weights)
     elif (
-        isinstance(part, PackedLSTM | PackedRNN)
+        isinstance(part, Packed)
+        and not isinstance(part, PackedFeedforward)
         and (stored := storage_type_of(part.packed)) != weights
     ):
         if stored == torch.int8:  # as in a quantised model, which has no other form
@@ -81,5 +84,5 @@ def _pack(part: nn.Module, whole: nn.Module, weights: torch.dtype) -> str | None
     elif is_recurrent(part):
         if obstacle := obstacle_to_packing(part, whole):
             return obstacle
-        pack_stack(part, weights)
+        (pack_cell if isinstance(part, nn.RNNCellBase) else pack_stack)(part, weights)
     return None

@@ -29,7 +29,7 @@ from .program import export_loosely
 
 # The parameters of the library's C functions, which skip Inductor's proxy and the dispatcher.
 _IN, _OPTIONAL, _OUT = "AtenTensorHandle", "AtenTensorHandle*", "AtenTensorHandle*"
-_RECURRENT = [_IN, *[_OPTIONAL] * 3, _IN, *["int64_t"] * 4, "int32_t"]
+_RECURRENT = [_IN, *[_OPTIONAL] * 3, _IN, *["int64_t"] * 4, "int32_t", _OPTIONAL, _OPTIONAL]
 _SHIMS = {
     "_packed_lstm": [*_RECURRENT, _OUT, _OUT, _OUT],
     "_packed_rnn": [*_RECURRENT, _OUT, _OUT],

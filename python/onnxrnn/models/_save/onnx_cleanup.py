@@ -6,6 +6,7 @@ would be a risk for no gain, as runtimes optimise a graph when they load it.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -25,6 +26,9 @@ def clean_up(model: ir.Model, input_names: list[str], output_names: list[str]) -
     optimizer.fold_constants(
         model, onnx_shape_inference=True, should_fold=_should_fold, output_size_limit=2**62
     )
+    for node in model.graph.all_nodes():
+        if node.op_type == "Scan":
+            _read_constant_states_directly(node)
     for tidy in (
         passes.RemoveUnusedNodesPass(),
         passes.RemoveUnusedOpsetsPass(),
@@ -38,6 +42,31 @@ def clean_up(model: ir.Model, input_names: list[str], output_names: list[str]) -
     _rename(model.graph.inputs, input_names)
     _rename(model.graph.outputs, output_names)
     passes.NameFixPass()(model)  # where names clash, inner values give way
+
+
+def _read_constant_states_directly(scan: Any) -> None:
+    """A runtime can then pack a one-step node's weights once, and need not copy them each step."""
+    body = scan.attributes["body"].as_graph()
+    count = len(scan.inputs) - scan.attributes["num_scan_inputs"].as_int()
+    for index in reversed(range(count)):
+        state, result = body.inputs[index], body.outputs[index]
+        copy = result.producer()
+        is_constant = copy is not None and copy.op_type == "Identity" and copy.inputs[0] is state
+        is_last = index == len(scan.outputs) - 2 and not scan.outputs[index].uses()
+        if not (is_constant and is_last) or scan.outputs[index].is_graph_output():
+            return
+        del body.outputs[index]
+        state.replace_all_uses_with(scan.inputs[index])
+        del body.inputs[index]
+        for place in range(index, len(scan.inputs) - 1):
+            scan.replace_input_with(place, scan.inputs[place + 1])
+        scan.resize_inputs(len(scan.inputs) - 1)
+        scan.outputs[-1].replace_all_uses_with(scan.outputs[index], replace_graph_outputs=True)
+        scan.outputs[index].type, scan.outputs[index].shape = (
+            scan.outputs[-1].type,
+            scan.outputs[-1].shape,
+        )
+        scan.resize_outputs(len(scan.outputs) - 1)
 
 
 def _should_fold(node: ir.Node) -> bool | None:

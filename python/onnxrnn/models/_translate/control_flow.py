@@ -13,11 +13,10 @@ from .._graph.builder import Builder
 from .._graph.helpers import positive_axes, with_size
 from .._graph.operation import Operation
 from .._graph.values import OTHER_TYPE, Scope, Size, Sizes, Value, dtype_of, known_shape, shape_of
+from .._loops.calls import NO_STEP_LIMIT, Facts
 from .._passes import run_passes
 from .._read.names import describe
 from .loop_lists import JOINS
-
-_NO_STEP_LIMIT = 2**63 - 1
 
 # Takes the body's builder, step number and carried values; returns [condition, *carried, *slices].
 _Body = Callable[[Builder, fx.Node, list[fx.Node]], list[Value]]
@@ -63,7 +62,7 @@ def _loop(translator: Translator, b: Builder, op: Operation, scope: Scope) -> li
         outputs = translator.translate(inner, graph, _bound(graph, [*counters, *carried]), scope)
         return outputs if condition is not None else [proceed, *outputs[1:]]
 
-    steps = _NO_STEP_LIMIT if limit is None else b.one_int(limit)
+    steps = NO_STEP_LIMIT if limit is None else b.one_int(limit)
     proceed = True if condition is None else _flag(b, condition)
     return _repeat(translator, b, op, body, steps, proceed, initial)
 
@@ -158,11 +157,22 @@ def _repeat(
     scanned = [b.emit(torch.movedim, x, axis, 0) if axis else x for x, axis in inner.scanned]
     (module,), operands = _finish([inner], [[condition, *finals, *slices]], arguments)
     loop = _runtime.Loop(describe(op.node), module, reads_condition)
+    moved = (_moved(Facts.of(x), axis) for x, axis in inner.scanned)
+    vars(loop)["facts"] = [
+        *map(Facts.of, [b.like(torch.int64), *initial]),
+        *moved,
+        *map(Facts.of, operands),
+    ]
     results = b.call_module(
         "loop", loop, steps, proceed, b.like(torch.int64), initial, operands, axes, empties, scanned
     )
     unpacked = b.unpack(results, len(shapes))
     return [_typed_like(b, *each) for each in zip(unpacked, sources, shapes, strict=True)]
+
+
+def _moved(facts: Facts, axis: int) -> Facts:
+    shape = facts.shape and list(facts.shape)
+    return Facts(facts.dtype, shape and [shape.pop(axis), *shape], None, None)
 
 
 def _finish(

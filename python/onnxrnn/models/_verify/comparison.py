@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ _SPREADS = 4
 _MOST_ROUNDING = 10  # tolerances
 _LEAST_CHAOS = 1e-2
 _ENOUGH_DRAWS = 16
+_INT8_STEP = 1e-2
 
 
 def compare(
@@ -47,7 +48,7 @@ def compare(
             problem = f"the module failed: {type(error).__name__}: {_gist(error)}"
             comparisons += [Comparison(name, shapes, math.inf, 0, problem) for name in expected]
             continue
-        nudged = functools.cache(functools.partial(_nudged_runs, reference, inputs))
+        nudged = functools.cache(functools.partial(list, _nudged_runs(reference, inputs)))
         truth = reference.in_float(inputs)
         for (name, theirs), ours in zip(expected.items(), results, strict=True):
             if name in traits.random_outputs:
@@ -61,7 +62,8 @@ def compare(
                 )
             each = Comparison(name, shapes, largest, tolerance, problem)
             if truth:
-                each = judge(each, ours, theirs, truth[name])
+                shaken = (run[name] for run in _nudged_runs(reference, inputs, _INT8_STEP))
+                each = judge(each, ours, theirs, truth[name], shaken)
             elif not problem and not each and torch.int8 in storage:
                 each = judge(each, ours, theirs, None)
             elif each.tolerance < each.error < math.inf:
@@ -181,7 +183,9 @@ def _errors(ours: Any, theirs: Any) -> Tensor:
     return errors.masked_fill((ours == expected) | (ours.isnan() & expected.isnan()), 0)
 
 
-def _nudged_runs(reference: Reference, inputs: Inputs) -> list[dict[str, Any]]:
+def _nudged_runs(
+    reference: Reference, inputs: Inputs, least_step: float = 0
+) -> Iterator[dict[str, Any]]:
     """ONNX Runtime's results when the inputs change in the last bit that the model keeps."""
     generator = torch.Generator().manual_seed(0)
 
@@ -189,6 +193,7 @@ def _nudged_runs(reference: Reference, inputs: Inputs) -> list[dict[str, Any]]:
         if not x.is_floating_point():
             return x
         step = max(torch.finfo(dtype).eps for dtype in (x.dtype, *reference.traits.all_half_types))
-        return x * (1 + step * torch.randn(x.shape, generator=generator).to(x))
+        return x * (1 + max(step, least_step) * torch.randn(x.shape, generator=generator).to(x))
 
-    return [reference({name: nudge(x) for name, x in inputs.items()}) for _ in range(_NUDGES)]
+    for _ in range(_NUDGES):
+        yield reference({name: nudge(x) for name, x in inputs.items()})

@@ -15,39 +15,67 @@ _SLACK = 1.25
 _ENOUGH_ELEMENTS = 256
 _ERROR_OF_FEW = 0.02
 _ERROR_OF_OUR_WEIGHTS = 0.1
+_CHANGED_LABELS = 0.1
+_LEAST_NORM = 0.05
 
 
-def judge(each: Comparison, ours: Any, theirs: Any, truth: Any | None) -> Comparison:
-    """`truth` is the float form's result if the model is quantised. Otherwise only we are."""
-    if truth is None:
-        error = _distance(_flat(ours), _flat(theirs))
-        return replace(each, error=error, tolerance=_ERROR_OF_OUR_WEIGHTS, is_norm=True)
-    if _shapes(theirs) != _shapes(truth):  # sizes follow from values, as a speech model's do
-        ranks = [list(map(len, _shapes(result))) for result in (ours, truth)]
-        if ranks[0] != ranks[1] or not _flat(ours).isfinite().all():
-            return each
-        problem = "rounding changes its size in ONNX Runtime too, so only its rank was compared"
-        return replace(each, problem=problem, is_chaotic=True)
-    if each.problem or not _shapes(ours):
+def judge(
+    each: Comparison, ours: Any, theirs: Any, truth: Any | None, shaken: Any = ()
+) -> Comparison:
+    """`truth` is the float form's result if the model is quantised. Otherwise only we are.
+
+    `shaken` gives ONNX Runtime's results on inputs that differ by about as much as int8 rounds.
+    """
+    others = [] if truth is None else [truth, *(shaken if each.problem else ())]
+    if any(_shapes(theirs) != _shapes(other) for other in others):
+        return _judge_unsteady_sizes(each, ours, [theirs, *others])
+    if each.problem or not _leaves(ours):
         return each
+    distance = _distance if _leaves(ours)[0].is_floating_point() else _share_that_differs
+    least = _CHANGED_LABELS if distance is _share_that_differs else _ERROR_OF_OUR_WEIGHTS
+    if truth is None:
+        error = distance(_flat(ours), _flat(theirs))
+        return replace(each, error=error, tolerance=least, is_norm=distance is _distance)
     ours, theirs, truth = map(_flat, (ours, theirs, truth))
-    least = each.tolerance if len(truth) >= _ENOUGH_ELEMENTS else _ERROR_OF_FEW
-    their_error = _distance(theirs, truth)
+    if distance is _distance:
+        least = each.tolerance if len(truth) >= _ENOUGH_ELEMENTS else _ERROR_OF_FEW
+    their_error = distance(theirs, truth)
     tolerance = max(least, _SLACK * their_error if their_error < torch.inf else 0)
-    error = _distance(ours, truth)
-    return replace(each, error=error, tolerance=tolerance, is_norm=True, their_error=their_error)
+    each = replace(each, error=distance(ours, truth), tolerance=tolerance, their_error=their_error)
+    return replace(each, is_norm=distance is _distance)
 
 
-def _shapes(result: Any) -> list[tuple[int, ...]]:
-    return [tuple(getattr(x, "shape", ())) for x in pytree.tree_leaves(result)]
+def _judge_unsteady_sizes(each: Comparison, ours: Any, runs: list[Any]) -> Comparison:
+    """Sizes may follow from values, as the length of a speech model's output does."""
+    if len({len(_leaves(result)) for result in (ours, *runs)}) > 1:
+        return each
+    for own, *others in zip(*map(_leaves, (ours, *runs)), strict=True):
+        if (own.dtype, own.dim()) != (others[0].dtype, others[0].dim()) or not own.isfinite().all():
+            return each
+        sizes = zip(own.shape, *(other.shape for other in others), strict=False)
+        if any(len(set(rest)) == 1 and size != rest[0] for size, *rest in sizes):
+            return each
+    problem = "rounding changes its size in ONNX Runtime too, so its values were not compared"
+    return replace(each, problem=problem, is_chaotic=True)
+
+
+def _leaves(result: Any) -> list[Tensor]:
+    return [x if isinstance(x, Tensor) else from_numpy(x) for x in pytree.tree_leaves(result)]
+
+
+def _shapes(result: Any) -> list[torch.Size]:
+    return [x.shape for x in _leaves(result)]
+
+
+def _share_that_differs(labels: Tensor, truth: Tensor) -> float:
+    return (labels != truth).sum().item() / max(len(truth), 1)
 
 
 def _flat(result: Any) -> Tensor:
-    leaves = (x if isinstance(x, Tensor) else from_numpy(x) for x in pytree.tree_leaves(result))
-    return torch.cat([x.cpu().double().flatten() for x in leaves])
+    return torch.cat([x.cpu().double().flatten() for x in _leaves(result)])
 
 
 def _distance(values: Tensor, truth: Tensor) -> float:
     is_same = (values == truth) | (values.isnan() & truth.isnan())
     errors = (values - truth).masked_fill(is_same, 0).nan_to_num(torch.inf)
-    return (errors.norm() / truth[truth.isfinite()].norm().clamp(min=1)).item()
+    return (errors.norm() / truth[truth.isfinite()].norm().clamp(min=_LEAST_NORM)).item()

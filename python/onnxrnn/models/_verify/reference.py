@@ -21,6 +21,7 @@ from .._read.tensors import to_numpy
 from . import worker
 from .samples import Inputs
 from .traits import Traits
+from .unsigned import with_unsigned_weights
 
 
 class Reference:
@@ -36,13 +37,19 @@ class Reference:
     ) -> None:
         if importlib.util.find_spec("onnxruntime") is None:
             raise ImportError('ONNX Runtime is not installed: pip install "onnxrnn[verify]"')
+        self._model, self._signature = model, signature
+        if traits.is_dynamically_quantised and not as_shipped:
+            model = with_unsigned_weights(load_model(model))
         source = model.SerializeToString() if isinstance(model, ModelProto) else os.fspath(model)
         # The optimiser crashes on float16 models. But only it can keep int8 sums from saturating.
-        level = "ORT_ENABLE_EXTENDED" if traits.has_int8_products else "ORT_DISABLE_ALL"
+        level = (
+            "ORT_ENABLE_EXTENDED"
+            if traits.has_int8_products and not traits.is_dynamically_quantised
+            else "ORT_DISABLE_ALL"
+        )
         self.traits = traits
         self._settings = source, threads, None if as_shipped else level
         self._constants = signature.constants
-        self._model, self._signature = model, signature
         self._start()
 
     def __call__(self, inputs: Inputs) -> dict[str, Any]:

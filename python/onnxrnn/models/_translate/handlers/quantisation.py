@@ -75,17 +75,27 @@ def integer_convolution(b: Builder, op: Operation) -> Any:
 @handles(WEIGHTS)
 def quantised_weights(b: Builder, op: Operation) -> Any:
     integers, scale, zero = op.inputs
-    if dtype_of(integers) not in (torch.int8, torch.uint8) or scale is None:
+    kinds = [x if x is None else dtype_of(x) for x in op.inputs]
+    if (
+        kinds[0] not in (torch.int8, torch.uint8)
+        or kinds[1] != torch.float32
+        or kinds[2] not in (None, kinds[0])
+    ):
         raise ValueError(
-            f"expected int8 or uint8 weights and their scale, got {dtype_of(integers)}"
+            "expected int8 or uint8 weights, a float32 scale and a zero point of the weights' "
+            f"type, got {kinds}"
         )
     shape, b.folding = known_shape(integers), True  # nothing here is larger than its float form
     zero = b.like(dtype_of(integers) or torch.int8) if zero is None else zero
     if op.attribute("kind") == "recurrent":
-        if len(shape) != 3 or shape_of(scale) not in (shape[:1], shape[::2]):
+        if (
+            len(shape) != 3
+            or shape_of(scale) not in (shape[:1], shape[::2])
+            or shape_of(zero) not in ((), shape[:1], shape[::2])
+        ):
             raise ValueError(
-                "expected weights [D, inputs, 4*H] with scales [D] or [D, 4*H], got "
-                f"{list(shape)} and {list(shape_of(scale) or ())}"
+                "expected weights [D, inputs, 4*H] with zero points and scales [D] or [D, 4*H], "
+                f"got {[list(shape_of(x) or ()) for x in (integers, zero, scale)]}"
             )
         integers, shape = b.call("transpose", integers, 1, 2), (shape[0], shape[2], shape[1])
         scale, zero = (
