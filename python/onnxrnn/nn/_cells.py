@@ -12,8 +12,7 @@ from onnxrnn.nn._tools import Replacement, as_leaf, is_symbolic
 
 WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _CELL_LAYOUT = 4  # of the packed operators
-# One step cannot pay for packing large weights. These count a gate's, and come from `loops.py`.
-_SMALL_GATE, _LARGE_GATE, _MANY_ROWS = 2**16, 2**18, 32
+_LARGE_GATE, _MANY_ROWS = 2**16, 32  # one step cannot repay packing so many weights
 
 
 def _with_batch(x: Tensor | None) -> Tensor | None:
@@ -112,12 +111,11 @@ def _suits_torch(cell: Any, x: Tensor) -> bool:
     """On a GPU, torch has fused cells of its own. Large products are the BLAS library's."""
     if not x.is_cpu:
         return not torch.compiler.is_compiling()
-    weights = cell.hidden_size * (cell.hidden_size + cell.input_size)
-    if weights < _SMALL_GATE or torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    if x.size(0) >= _MANY_ROWS:
-        return weights >= _LARGE_GATE or isinstance(cell, nn.RNNCell)
-    return weights >= _LARGE_GATE and torch.is_grad_enabled()
+    return (
+        cell.hidden_size * (cell.hidden_size + cell.input_size) >= _LARGE_GATE
+        and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and (torch.is_grad_enabled() or x.size(0) >= _MANY_ROWS)
+    )
 
 
 def pack_cell(cell: Any, weights: torch.dtype) -> None:

@@ -10,9 +10,8 @@ from support.marks import needs_torchscript
 from support.onnx_models import ort_session
 from support.shared_data import zoo_entry
 
-EXPORTABLE = ["beatnet", "bsrnn_xxt", "dfn3_enc", "fastenhancer_t", "pyannote_seg3", "ulunas"]
-EXPORTABLE += ["unity_hallway"]
-NAMES = [*EXPORTABLE, "nakdimon"]  # whose loops stop on a value that they compute
+NAMES = ["beatnet", "bsrnn_xxt", "dfn3_enc", "fastenhancer_t", "nakdimon", "pyannote_seg3"]
+NAMES += ["ulunas", "unity_hallway"]
 SAMPLED = "discrete_actions"
 
 
@@ -45,13 +44,13 @@ def test_torchscript(name, tmp_path, capsys):
     check(name, torch.jit.load(written_by_the_command(name, tmp_path / "out.pt", capsys)))
 
 
-@pytest.mark.parametrize("name", EXPORTABLE)
+@pytest.mark.parametrize("name", NAMES)
 def test_export(name, tmp_path, capsys):
     path = written_by_the_command(name, tmp_path / "out.pt2", capsys)
     check(name, torch.export.load(path).module())
 
 
-@pytest.mark.parametrize("name", EXPORTABLE)
+@pytest.mark.parametrize("name", NAMES)
 def test_goes_back_to_onnx(name):
     path, _, samples = samples_of(name)
     check(name, back_in_onnx(onnxrnn.convert(path), *samples))
