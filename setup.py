@@ -72,6 +72,7 @@ setup(
         torch_requirement(),
         "numpy",
         "onnx>=1.19.1",
+        "networkx>=2.5",
         "onnx2fx>=0.0.1,<0.1",
         "onnx_ir>=0.1.16",
         "onnxscript>=0.6",

@@ -5,6 +5,7 @@
 
 #include "cpu/scratch.h"
 #include "feedforward/layer.h"
+#include "ops/functorch.h"
 #include "ops/fused.h"
 #include "ops/machine.h"
 #include "ops/packed.h"
@@ -76,8 +77,10 @@ Images<T> images_of(const Tensor& tensor, T* data, int window_rank) {
   for (int axis = rank - 1, place = 2; axis >= 0; --axis) {
     if (axis == channel_axis) continue;
     if (window_rank > 0 && axis < channel_axis) place = 0;
-    if (place >= 0) images.strides[place] = strides[axis];
-    images.sizes[std::max(place--, 0)] *= sizes[axis];
+    const int own = std::max(place--, 0);
+    // An axis of size 1 may have any stride, in a contiguous tensor too.
+    if (images.sizes[own] == 1) images.strides[own] = strides[axis];
+    images.sizes[own] *= sizes[axis];
   }
   return images;
 }
@@ -125,6 +128,13 @@ void meta_kernel(const ops::Invocation& invocation) {
   replace_arguments(invocation, x.new_empty_strided_symint(result.sizes, result.strides));
 }
 
+void vmap_kernel(const ops::Invocation& invocation) {
+  const Tensor& x = invocation.arguments()[0].toTensor();
+  const Form form = parse_form(invocation.arguments()[2].toIntVector());
+  result_of(form, x, x.sym_sizes());  // for its checks
+  ops::map_first_argument(invocation, form.rank > 0 && x.dim() == form.rank + 2);
+}
+
 Tensor pack(at::ScalarType storage, const Tensor& weight, const Tensor& bias, const Tensor& slopes,
             at::TensorList grids, at::IntArrayRef numbers, std::string_view activation, double low,
             double high) {
@@ -161,7 +171,7 @@ Tensor pack(at::ScalarType storage, const Tensor& weight, const Tensor& bias, co
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(onnxrnn, library) {
-  ops::define_packed(library, kDefinition, cpu_kernel, meta_kernel);
+  ops::define_packed(library, kDefinition, cpu_kernel, meta_kernel, vmap_kernel);
   library.def(
       "_pack_feedforward(ScalarType weights, Tensor weight, Tensor bias, Tensor slopes, "
       "Tensor[] grids, int[] form, str activation, float low, float high) -> Tensor");

@@ -60,6 +60,7 @@ struct LayerStack {
       stack.push_back(given ? c10::IValue(inputs[sources.back()]) : c10::IValue());
     }
     stack.emplace_back(batch_first);
+    stack.resize(op.schema().arguments().size());  // no resets and no mask
 
     validate<c10::SymInt>(definition_named("nn_lstm").parse(stack), [&](int index) {
       if (index == 0 && layer > 0) return c10::str("the output of layer ", layer - 1);

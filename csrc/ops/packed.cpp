@@ -10,6 +10,7 @@
 #include "cpu/packed.h"
 #include "feedforward/layer.h"
 #include "ops/autocast.h"
+#include "ops/functorch.h"
 #include "ops/fused.h"
 #include "ops/machine.h"
 #include "ops/route.h"
@@ -168,6 +169,12 @@ void pack_kernel(const Invocation& invocation) {
   invocation.stack.emplace_back(std::move(packed));
 }
 
+// Fake tensors and torch.func's wrappers claim to be on the CPU.
+bool has_memory(const Tensor& tensor) {
+  return tensor.has_storage() && tensor.storage().device().is_cpu() &&
+         (tensor.sym_numel() == 0 || tensor.storage().data() != nullptr);
+}
+
 // Returns the name of the type that the weights are stored in.
 std::string check_packed(const Tensor& packed) {
   return reporting_as("_check_packed", [&] {
@@ -184,7 +191,8 @@ std::string check_packed(const Tensor& packed) {
 
 PackedBytes::PackedBytes(const Tensor& packed) : packed_(packed) {
   if (!packed.defined() || packed.scalar_type() != at::kByte || packed.layout() != at::kStrided ||
-      packed.is_nested() || packed.dim() != 1 || !packed.is_contiguous() || !packed.is_cpu()) {
+      packed.is_nested() || !has_memory(packed) || packed.dim() != 1 || !packed.is_contiguous() ||
+      !packed.is_cpu()) {
     reject(
         "packed must be a contiguous uint8 vector on the CPU, from onnxrnn.prepack or "
         "onnxrnn.freeze, got a ",
@@ -233,7 +241,8 @@ void check_packed_input(const Tensor& x) {
   }
 }
 
-void define_packed(torch::Library& library, const Definition& definition, Kernel cpu, Kernel meta) {
+void define_packed(torch::Library& library, const Definition& definition, Kernel cpu, Kernel meta,
+                   Kernel vmap) {
   using enum c10::DispatchKey;
   const std::string name(definition.name);
   // The kernels read any strides, so Inductor need not copy an input.
@@ -241,6 +250,7 @@ void define_packed(torch::Library& library, const Definition& definition, Kernel
               {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
   for (const auto& [key, kernel] : {std::pair{CPU, cpu},
                                     {Meta, meta},
+                                    {FuncTorchBatched, vmap},
                                     {Autograd, autograd_kernel},
                                     {AutocastCPU, autocast_kernel},
                                     {CompositeExplicitAutograd, other_device_kernel}}) {
@@ -250,7 +260,7 @@ void define_packed(torch::Library& library, const Definition& definition, Kernel
 
 TORCH_LIBRARY_FRAGMENT(onnxrnn, library) {
   for (const Definition& definition : kRunning) {
-    define_packed(library, definition, run_kernel, meta_kernel);
+    define_packed(library, definition, run_kernel, meta_kernel, packed_vmap_kernel);
   }
   for (const std::string_view name : kPackable) {
     const Definition& definition = definition_named(name);

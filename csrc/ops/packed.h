@@ -50,6 +50,7 @@ class PackedBytes {
 void check_packed_input(const at::Tensor& x);
 
 // Defines an operator that runs in float32 on the CPU, and refuses gradients and other devices.
-void define_packed(torch::Library& library, const Definition& definition, Kernel cpu, Kernel meta);
+void define_packed(torch::Library& library, const Definition& definition, Kernel cpu, Kernel meta,
+                   Kernel vmap);
 
 }  // namespace onnxrnn::ops

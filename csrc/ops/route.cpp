@@ -94,7 +94,8 @@ Derivative forward_route(Arguments arguments) {
     });
   };
   if (!any_tensor(is_differentiated)) return Derivative::None;
-  if (any_tensor(has_tangent)) return Derivative::Portable;
+  // torch.func's transforms cannot enter a C++ autograd function.
+  if (any_tensor(is_transformed)) return Derivative::Portable;
   const Tensor& x = arguments[0].toTensor();
   if (!x.defined() || any_tensor(std::not_fn(is_plain))) return Derivative::Recomputed;
   if (runs_fused(x)) return Derivative::Fused;

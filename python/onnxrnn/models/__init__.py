@@ -9,18 +9,29 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._convert import convert
     from ._freeze import freeze
+    from ._over_time import over_time
     from ._save.aoti import to_aoti
     from ._save.onnx import to_onnx
     from ._save.torchscript import to_torchscript
     from ._shapes import infer_shapes
     from ._verify import verify
 
-__all__ = ["convert", "freeze", "infer_shapes", "to_aoti", "to_onnx", "to_torchscript", "verify"]
+__all__ = [
+    "convert",
+    "freeze",
+    "infer_shapes",
+    "over_time",
+    "to_aoti",
+    "to_onnx",
+    "to_torchscript",
+    "verify",
+]
 
 _HOMES = {
     "convert": "._convert",
     "freeze": "._freeze",
     "infer_shapes": "._shapes",
+    "over_time": "._over_time",
     "to_aoti": "._save.aoti",
     "to_onnx": "._save.onnx",
     "to_torchscript": "._save.torchscript",

@@ -3,16 +3,18 @@
 import warnings
 
 import torch
+from onnx import ValueInfoProto
 from torch import fx
 
 from ._assemble import assemble_model
 from ._graph.builder import Builder
+from ._graph.values import Value, shape_of
 from ._loops import simplify_loops
 from ._passes import run_passes
 from ._read.graphs import read_opsets
 from ._read.loading import Model, load_model
 from ._read.quantised import for_conversion
-from ._read.signature import Constants, InputShapes, Signature
+from ._read.signature import Axis, Constants, InputShapes, Port, Signature
 from ._translate.inputs import declare_inputs
 from ._translate.outputs import return_outputs
 from ._translate.translator import Translator
@@ -58,9 +60,11 @@ def convert(
         signature = Signature.read(proto.graph, constants, input_shapes)
         b, translator = Builder(), Translator(read_opsets(proto), trainable)
         inputs = declare_inputs(b, proto.graph, signature)
-        return_outputs(b, translator.translate_model(b, proto.graph, inputs))
+        values = translator.translate_model(b, proto.graph, inputs)
+        source = signature.to_json(list(map(_axes_of, values, proto.graph.output)))
+        return_outputs(b, values)
         run_passes(b)
-        module = assemble_model(b, translator.name_of, translator.is_stored, signature.to_json())
+        module = assemble_model(b, translator.name_of, translator.is_stored, source)
         simplify_loops(module)
     if trainable and (quantised := translator.quantised_weights()):
         warnings.warn(
@@ -69,3 +73,11 @@ def convert(
             stacklevel=2,
         )
     return module
+
+
+def _axes_of(value: Value, declared: ValueInfoProto) -> list[Axis] | None:
+    """Files often declare wrong sizes for their outputs, so only the rank is taken from them."""
+    shape = Port.read(declared).shape
+    if (known := shape_of(value)) is not None:
+        return [size if isinstance(size, int) else None for size in known]
+    return [None] * len(shape) if shape else None

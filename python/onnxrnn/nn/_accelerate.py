@@ -81,6 +81,8 @@ def register_with_opacus(validators: Any) -> None:
 
     def validate(layer: torch.nn.Module) -> list[Exception]:
         remedy = "call onnxrnn.restore on the model, then ModuleValidator.fix"
+        if isinstance(layer, torch.nn.RNNCellBase):
+            remedy = "use one of its own, such as opacus.layers.dp_rnn.DPLSTMCell"
         return [
             NotImplementedError(f"Opacus cannot train onnxrnn's {type(layer).__name__}: {remedy}")
         ]

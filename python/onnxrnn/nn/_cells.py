@@ -44,7 +44,7 @@ class _TwoStates(Replacement):
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting():
-            if is_symbolic(input):
+            if is_symbolic(input, hx):
                 return as_leaf(self, input, hx)
             if hx is not None:
                 _check_pair(hx)
@@ -61,7 +61,7 @@ class _TwoStates(Replacement):
 class _OneState(Replacement):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only a whole condition
-            if is_symbolic(input):
+            if is_symbolic(input, hx):
                 return as_leaf(self, input, hx)
         if not _is_unbatched(input):
             return self._step(input, hx)
@@ -109,7 +109,7 @@ class RNNCell(_OneState, nn.RNNCell):
 
 def _suits_torch(cell: Any, x: Tensor) -> bool:
     """On a GPU, torch has fused cells of its own. Large products are the BLAS library's."""
-    if not x.is_cpu:
+    if not x.is_cpu or torch.is_autocast_enabled("cpu"):  # which must not round the states
         return not torch.compiler.is_compiling()
     return (
         cell.hidden_size * (cell.hidden_size + cell.input_size) >= _LARGE_GATE

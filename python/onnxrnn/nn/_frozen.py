@@ -134,7 +134,7 @@ class FrozenLSTM(FrozenStack):
         mask: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         if not torch.jit.is_scripting():
-            if is_symbolic(input):
+            if is_symbolic(input, hx):
                 return as_leaf(self, input, hx, lengths, resets, mask)
             check_types(self, input, hx, lengths, resets, mask)
         h, c = None if hx is None else hx[0], None if hx is None else hx[1]
@@ -196,7 +196,7 @@ class FrozenRNN(FrozenStack):
         mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting():
-            if is_symbolic(input):
+            if is_symbolic(input, hx):
                 return as_leaf(self, input, hx, lengths, resets, mask)
             check_types(self, input, hx, lengths, resets, mask)
         if isinstance(input, PackedSequence):

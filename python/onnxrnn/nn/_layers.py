@@ -80,7 +80,7 @@ class LSTM(Stack):
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """Returns the output, packed if the input is, and (h_n, c_n)."""
         if not torch.jit.is_scripting():
-            if is_symbolic(input):
+            if is_symbolic(input, hx):
                 return as_leaf(self, input, hx, lengths, resets, mask)
             check_types(self, input, hx, lengths, resets, mask)
             if lengths is None and resets is None and mask is None and belongs_to_torch(input):
@@ -162,7 +162,7 @@ class GRU(Stack):
     ) -> tuple[Tensor, Tensor]:
         """Returns the output, packed if the input is, and h_n."""
         if not torch.jit.is_scripting():
-            if is_symbolic(input):
+            if is_symbolic(input, hx):
                 return as_leaf(self, input, hx, lengths, resets, mask)
             check_types(self, input, hx, lengths, resets, mask)
             if lengths is None and resets is None and mask is None and belongs_to_torch(input):
@@ -247,7 +247,7 @@ class RNN(Stack):
     ) -> tuple[Tensor, Tensor]:
         """Returns the output, packed if the input is, and h_n."""
         if not torch.jit.is_scripting():
-            if is_symbolic(input):
+            if is_symbolic(input, hx):
                 return as_leaf(self, input, hx, lengths, resets, mask)
             check_types(self, input, hx, lengths, resets, mask)
             if lengths is None and resets is None and mask is None and belongs_to_torch(input):

@@ -20,15 +20,22 @@ class Replacement(torch.nn.Module):
         super().__setattr__(name, value)
 
 
-def is_symbolic(input: Any) -> bool:
-    return isinstance(input, fx.Proxy) or (
-        isinstance(input, tuple) and any(isinstance(each, fx.Proxy) for each in input)
-    )
+def is_symbolic(input: Any, hx: Any) -> bool:
+    if type(input) is torch.Tensor and (hx is None or type(hx) is torch.Tensor):
+        return False
+    return _proxy_in(input) is not None or _proxy_in(hx) is not None
+
+
+def _proxy_in(value: Any) -> Any:
+    for each in value if isinstance(value, tuple) else (value,):
+        if isinstance(each, fx.Proxy):
+            return each
+    return None
 
 
 def as_leaf(layer: torch.nn.Module, input: Any, *others: Any) -> Any:
     """torch.fx keeps a call of one of torch.nn's layers whole, so ours do the same."""
-    tracer = (input if isinstance(input, fx.Proxy) else input[0]).tracer
+    tracer = _proxy_in((_proxy_in(input), _proxy_in(others[0]))).tracer
     path = tracer.path_of_module(layer)
     if not path or layer._forward_hooks or layer._forward_pre_hooks:
         raise fx.proxy.TraceError(

@@ -89,3 +89,18 @@ def test_restore_brings_back_each_class_in_place():
     assert torch.equal(model(x), expected)
     with pytest.warns(UserWarning, match="left 'gru', a FrozenRNN"):
         onnxrnn.restore(onnxrnn.freeze(model))
+
+
+def test_symbolic_trace_with_only_the_state_traced():
+    class FromState(Model):
+        def forward(self, h):
+            return self.cell(self.gru(torch.ones(2, 1, 3), h)[0][-1])[0]
+
+    (stock, ours), h = pair(FromState), torch.rand(4, 1, 4)
+    assert_same(torch.fx.symbolic_trace(ours)(h), stock(h))
+
+
+def test_a_cell_keeps_its_states_precision_under_autocast():
+    (stock, ours), x, h = pair(), torch.rand(2, 8), torch.rand(2, 5)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same(ours.cell(x, (h, h)), stock.cell(x, (h, h)))

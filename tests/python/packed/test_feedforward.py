@@ -267,3 +267,9 @@ def test_a_converted_graph_in_every_form():
     for form in forms + ([scripted(frozen, *samples)] if HAS_TORCHSCRIPT else []):
         assert_agrees(model, form, *samples)
     assert_same(onnxrnn.freeze(frozen)(*tensors(samples[0])), frozen(*tensors(samples[0])))
+
+
+def test_the_stride_of_an_axis_of_one_does_not_count():
+    layer, x = nn.Sequential(nn.Linear(20, 20)), torch.rand(1, 1, 2, 16, 20).movedim(2, 0)
+    assert x.is_contiguous()
+    assert_same(onnxrnn.freeze(layer)(x), layer(x))

@@ -160,7 +160,7 @@ def test_a_layers_own_members_and_autocast():
 
     layer, x = WithHead(), torch.rand(4, 2, 3)
     frozen = onnxrnn.freeze(layer)
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu"), torch.no_grad():
         y = frozen(middle := layer.head(x))[0]
         assert frozen.head(middle).dtype == torch.float32
     assert middle.dtype == torch.bfloat16

@@ -1,6 +1,7 @@
 """int8 weights in `prepack` and `freeze`."""
 
 import numpy as np
+import onnx
 import pytest
 import soundfile
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 import onnxrnn
 from onnxrnn import _cli
-from support.forms import exported, floats, scripted
+from support.forms import exported, floats, parse, scripted
 from support.marks import HAS_TORCHSCRIPT
 from support.onnx_models import ort_session
 from support.shared_data import shared_path
@@ -158,7 +159,11 @@ def test_the_command(tmp_path, capsys):
 
 
 def test_the_command_warns_of_a_large_error_on_made_up_inputs(tmp_path, capsys):
-    path, output = str(shared_path("models", "silero_vad.onnx")), str(tmp_path / "out.pt2")
-    sizes = ["--constant", "sr=16000", "--shape", "input=2,512", "--shape", "state=2,2,128"]
-    assert _cli.main(["convert", path, "-o", output, *sizes, "--freeze", "int8"]) == 0
-    assert "In int8, stateN is off by" in capsys.readouterr().out
+    W = floats(128, 128)
+    W[0] = 1e4  # beside which the others round to 0, although it meets only zeros
+    text = "(float[1, 128] x) => (float[1, 128] y) { kept = Mul(x, keep) y = MatMul(kept, W) }"
+    onnx.save(parse(text, W=W, keep=(W[:, 0] < 2).astype(W.dtype)), path := tmp_path / "in.onnx")
+    assert (
+        _cli.main(["convert", str(path), "-o", str(tmp_path / "out.pt2"), "--freeze", "int8"]) == 0
+    )
+    assert "In int8, y is off by" in capsys.readouterr().out

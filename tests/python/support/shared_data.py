@@ -54,9 +54,13 @@ def load_case(name):
     return onnx.load(folder / "model.onnx"), arrays("input"), arrays("output")
 
 
+def zoo_entries():
+    return json.loads(shared_path("zoo", "inputs.json").read_text())
+
+
 def zoo_entry(name):
     """A zoo model's path, and a list of seeded inputs by name for each size that it is run at."""
-    entry = json.loads(shared_path("zoo", "inputs.json").read_text())[name]
+    entry = zoo_entries()[name]
     rng = np.random.default_rng(0)
 
     def make(shape, dtype, fill):
@@ -67,7 +71,7 @@ def zoo_entry(name):
         return np.full(shape, 0 if fill == "zeros" else fill, dtype)
 
     runs = [{key: make(**how) for key, how in run.items()} for run in entry["runs"]]
-    return shared_path("zoo", f"{name}.onnx"), runs
+    return shared_path("models" if name in model_names() else "zoo", f"{name}.onnx"), runs
 
 
 def model_feeds(name, seed=0):

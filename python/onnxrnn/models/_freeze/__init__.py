@@ -14,6 +14,7 @@ from ...nn._accelerate import is_recurrent, obstacle_to_packing
 from ...nn._cells import pack_cell
 from ...nn._frozen import pack_stack
 from .._copying import memo_for
+from .._over_time import OverTime
 from .computed_weights import settle_weights
 from .graphs import pack_graph
 from .layers import pack_layers
@@ -62,6 +63,9 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
                 place = f"'{name}'" if name else "the module"
                 warnings.warn(f"onnxrnn.freeze did not pack {place}: {obstacle}", stacklevel=3)
         pack_layers(result, weights)
+    for each in result.modules():
+        if isinstance(each, OverTime):
+            each.forget_plans()
     for parameter in result.parameters():
         parameter.requires_grad, parameter.grad = False, None
     return result

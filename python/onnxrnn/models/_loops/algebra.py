@@ -122,8 +122,10 @@ class Reading:
         self.sums: dict[fx.Node, Sum] = {}
         self._numbers = set(flags)  # and all that follows from them and constant numbers alone
         for node in list(call.body.nodes)[1:-1]:
-            inputs = [x for x in node.all_input_nodes if not isinstance(values[x], int)]
+            inputs: list[Any] = [x for x in node.all_input_nodes if not isinstance(values[x], int)]
             is_read = node in call.places
+            if node.target not in _RESHAPES:  # a size among the operands is no constant
+                inputs += [None for x in node.args if isinstance(x, fx.Node) and x not in inputs]
             if call.number(node) is not None if is_read else self._numbers.issuperset(inputs):
                 self._numbers.add(node)
             if isinstance(values[node], Tensor):

@@ -53,6 +53,8 @@ def count_steps(call: LoopCall) -> bool:
     for other in others:
         excess = emit(_runtime.maximum, (emit(operator.sub, (least, other)), 0))
         least = emit(operator.sub, (least, excess))
+    if isinstance(least, fx.Node) and least.target != "size":
+        least = emit(_runtime.maximum, (least, 0))
     call.node.args = least, True, *call.node.args[2:]
     call.loop.reads_condition = False
     return True

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 
 from .. import _runtime
 from .._passes import skip_unused_sequence
-from .algebra import Reading
+from .algebra import Atom, Reading, Weight, only_atom
 from .calls import Facts, LoopCall
 from .cells import Cell, Lookup, find_cells
 
@@ -79,18 +79,46 @@ def _find_match(call: LoopCall) -> Any:
         return None
     ranks = [x.dim() for x in samples[0]]
     trials = functools.cache(lambda: [_run_loop(call, each, items) for each in samples])
+    for flag in flags:
+        seen = torch.cat([each.sequence(call, flag)[: each.steps] for each, _ in trials()])
+        if seen.all() or not seen.any():
+            return None
+
+    @functools.cache
+    def reading(settings: tuple[bool, ...]) -> Reading:
+        fixed = {f: torch.full_like(values[f], x) for f, x in zip(flags, settings, strict=True)}
+        return Reading(call, _step(call, samples[0], 0, fixed), flags)
+
     for plain in itertools.product((True, False), repeat=len(flags)):
-        fixed = {
-            flag: torch.full_like(values[flag], x) for flag, x in zip(flags, plain, strict=True)
-        }
-        for cell in find_cells(call, Reading(call, _step(call, samples[0], 0, fixed), flags)):
+        for cell in find_cells(call, reading(plain)):
             if values[cell.item].dtype not in (torch.float32, torch.float64):
                 continue  # a half type rounds its states, and the operators do not
             for kinds in itertools.permutations(("mask", "resets"), len(flags)):
                 roles = dict(zip(flags, zip(kinds, plain, strict=True), strict=True))
+                skipping = tuple(x != (kind == "mask") for kind, x in roles.values())
+                if not _only_chooses(call, cell, reading(plain), reading(skipping)):
+                    continue
                 if (choices := _choose(call, cell, roles, trials(), ranks)) is not None:
                     return cell, roles, choices, ranks
     return None
+
+
+def _only_chooses(call: LoopCall, cell: Cell, plain: Reading, skipping: Reading) -> bool:
+    """Whether each result is a state, old or new, or a filling. Samples cannot show that it is."""
+    new = [plain.sums[call.results[place]] for place in cell.states]
+    for place in {*cell.states, *(1 + read.args[1] for read in call.read_results())}:
+        for reading in (plain, skipping):
+            value = reading.sums[call.results[place]]
+            atom = only_atom(value)
+            source = atom.node if isinstance(atom, Weight) and not atom.operand else None
+            source = atom.source if isinstance(atom, Atom) else source
+            is_given = type(source) is int or (
+                isinstance(source, fx.Node) and call.is_invariant(source)
+            )
+            is_counter = place in call.carried and not _is_float(call.facts[place])
+            if not (value in new or is_given or is_counter or not value):
+                return False
+    return True
 
 
 def _samples(call: LoopCall) -> Iterator[list[list[Tensor]]]:
@@ -116,7 +144,8 @@ def _draw(call: LoopCall, shapes: Any, generator: torch.Generator, share: float)
 
 def _sample(facts: Any, shape: list[int], share: float, generator: torch.Generator) -> Tensor:
     """Weights are the model's own. Zeros are not kept, as they would hide what becomes of them."""
-    if facts.initial is not None and (facts.number is not None or facts.initial.any()):
+    is_weight = facts.initial is not None and facts.dtype != torch.bool and facts.initial.any()
+    if is_weight or facts.number is not None:
         return facts.initial
     uniform = torch.rand(shape, generator=generator, dtype=torch.float64)
     if facts.dtype == torch.bool:

@@ -58,12 +58,17 @@ class Signature:
             ports[name] = _narrow(ports[name], shape)
         return cls([ports[name] for name in free], values, [info.name for info in graph.output])
 
-    def to_json(self) -> str:
-        """The names, and the arguments for which `read` gives this signature again."""
-        constants = {name: value.tolist() for name, value in self.constants.items()}
-        shapes = {port.name: port.shape for port in self.inputs if port.shape is not None}
-        names = {"input_names": [p.name for p in self.inputs], "output_names": self.output_names}
-        return json.dumps({"constants": constants, "input_shapes": shapes} | names, default=str)
+    def to_json(self, output_shapes: Sequence[Sequence[Axis] | None]) -> str:
+        """The ports, and the arguments for which `read` gives this signature again."""
+        source = {
+            "constants": {name: value.tolist() for name, value in self.constants.items()},
+            "input_shapes": {p.name: p.shape for p in self.inputs if p.shape is not None},
+            "input_names": [port.name for port in self.inputs],
+            "input_dtypes": [port.dtype and dtype_name(port.dtype) for port in self.inputs],
+            "output_names": self.output_names,
+            "output_shapes": dict(zip(self.output_names, output_shapes, strict=True)),
+        }
+        return json.dumps(source, default=str)
 
 
 def source_of(module: Any) -> dict[str, Any]:
@@ -82,9 +87,9 @@ def as_input(port: Port, value: Any, label: str) -> torch.Tensor:
         raise ValueError(f"{label} must hold {dtype_name(tensor.dtype)} values, got {value!r:.60}")
     if port.shape is None:
         return tensor
-    if tensor.numel() == 1 and _fits((1,) * len(port.shape), port.shape):
+    if tensor.numel() == 1 and fits((1,) * len(port.shape), port.shape):
         return tensor.reshape((1,) * len(port.shape))
-    if not _fits(tensor.shape, port.shape):
+    if not fits(tensor.shape, port.shape):
         raise ValueError(f"{label} must have shape {list(port.shape)}, got {list(tensor.shape)}")
     return tensor
 
@@ -114,13 +119,19 @@ def _narrow(port: Port, shape: Any) -> Port:
             raise ValueError(f"{label} must hold sizes of 0 or more, names or None, got {axis!r}")
     if port.shape is None:
         return replace(port, shape=tuple(axes))
-    if not _fits(axes, port.shape):
-        raise ValueError(f"{label} must fit the model's shape {list(port.shape)}, got {axes}")
+    if not fits(axes, port.shape):
+        is_batch = len(axes) == len(port.shape) and all(
+            a == 1 or fits([a], [b]) for a, b in zip(port.shape, axes, strict=True)
+        )
+        remedy = ". The model fixes that size at 1; for a batch, call torch.vmap on the module"
+        raise ValueError(
+            f"{label} must fit the model's shape {list(port.shape)}, got {axes}{remedy * is_batch}"
+        )
     pairs = zip(port.shape, axes, strict=True)
     return replace(port, shape=tuple(a if isinstance(a, int) or b is None else b for a, b in pairs))
 
 
-def _fits(shape: Sequence[Axis], declared: Sequence[Axis]) -> bool:
+def fits(shape: Sequence[Axis], declared: Sequence[Axis]) -> bool:
     return len(shape) == len(declared) and all(
         a == b or not (isinstance(a, int) and isinstance(b, int))
         for a, b in zip(shape, declared, strict=True)

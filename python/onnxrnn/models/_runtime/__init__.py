@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from . import captured_control_flow, checkpoints, free_sizes, graph_records
+from . import captured_control_flow, checkpoints, free_sizes, graph_records, mapped
 
 _PICKLE_VERSION = 2
 
@@ -43,9 +43,10 @@ def check_input(value: Tensor, name: str, shape: list[int]) -> Tensor:
 
 
 def read_ints(values: Tensor) -> list[int]:
-    ints: list[int] = values.long().reshape(-1).tolist()
     if not torch.jit.is_scripting():
         captured_control_flow.refuse_tracing("a size that is computed from data")
+        values = mapped.agreed(values, "a size that is computed from data")
+    ints: list[int] = values.long().reshape(-1).tolist()
     return ints
 
 
@@ -59,9 +60,9 @@ def comparable(size: int) -> int:
 
 
 def read_flag(condition: Tensor) -> bool:
-    """The condition as a bool; while PyTorch captures the graph, the tensor itself."""
+    """The condition as a bool; while PyTorch captures or maps the graph, the tensor itself."""
     if not torch.jit.is_scripting():
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or mapped.is_mapped(condition):
             return condition  # type: ignore[return-value]
     return bool(condition)
 
@@ -235,6 +236,8 @@ class If(nn.Module):
     def forward(self, condition: bool, operands: list[Tensor]) -> list[Tensor]:
         if not torch.jit.is_scripting():
             captured_control_flow.refuse_tracing(self.label)
+            if mapped.is_mapped(condition):
+                return mapped.choose_for_each(self, condition, operands)  # type: ignore[arg-type]
             if isinstance(condition, Tensor) and (
                 self.alike or captured_control_flow.is_exporting()
             ):
@@ -277,6 +280,7 @@ class Loop(nn.Module):
                     self, steps, proceed, step, carried, sequences, operands, axes
                 )
             is_captured = torch.compiler.is_compiling() or torch.jit.is_tracing()
+            proceed = self._goes_on(proceed) if isinstance(proceed, Tensor) else proceed
         # Unbinding gives a sequence one gradient, not one for each step, but would fix its size.
         cuts = [x.unbind(0) if x.requires_grad and not is_captured else [x] for x in sequences]
         slices: list[list[Tensor]] = []
@@ -290,10 +294,15 @@ class Loop(nn.Module):
             carried = results[1 : 1 + len(carried)]
             step = step + 1
             if self.reads_condition:
-                proceed = bool(results[0])
+                proceed = self._goes_on(results[0])
         if len(slices) == 0:
             return carried + empties
         return carried + [torch.cat([row[i] for row in slices], axes[i]) for i in range(len(axes))]
+
+    def _goes_on(self, condition: Tensor) -> bool:
+        if not torch.jit.is_scripting():
+            condition = mapped.agreed(condition, f"the condition of {self.label}")
+        return bool(condition)
 
 
 class ImportedNode(nn.Module):
@@ -325,6 +334,7 @@ class ConvertedModule(fx.GraphModule):
     functions above and freeze whatever is computed from buffers alone.
     """
 
+    __name__ = "the converted module"  # or torch.vmap prints all its members in each call
     onnx_source = ""  # what `verify` needs to know about the conversion, as JSON
 
     _copies: dict[str, str] = {}  # noqa: RUF012  keys of older state dicts, and what holds each now
@@ -390,12 +400,16 @@ class ConvertedModule(fx.GraphModule):
         super()._load_from_state_dict(state, prefix, *others)
 
 
-def _blank_module(version: int) -> ConvertedModule:
-    if version > _PICKLE_VERSION:
+def check_version(version: int, newest: int) -> None:
+    if version > newest:
         raise RuntimeError(
-            f"the module was saved in format {version}, and this onnxrnn reads up to "
-            f"{_PICKLE_VERSION}: upgrade it"
+            f"the module was saved in format {version}, and this onnxrnn reads up to {newest}: "
+            "upgrade it"
         )
+
+
+def _blank_module(version: int) -> ConvertedModule:
+    check_version(version, _PICKLE_VERSION)
     return ConvertedModule.__new__(ConvertedModule)
 
 

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from .._copying import memo_for
+from .._over_time import OverTime
 from .._runtime import ConvertedModule, If, ImportedNode, Loop
 
-_STATELESS = (ConvertedModule, If, ImportedNode, Loop)
+_STATELESS = (ConvertedModule, If, ImportedNode, Loop, OverTime)
 _MOST_CALLS = 16  # a delay line may hide its state for some
 
 

@@ -36,6 +36,8 @@ def export_as_scriptable(module: nn.Module, inputs: tuple, dynamic_shapes: Any) 
     program = export_without_assumptions(
         module, inputs, dynamic_shapes, prefer_deferred_runtime_asserts_over_guards=True
     )
+    if any("functorch" in getattr(node.target, "__module__", "") for node in program.graph.nodes):
+        program = program.run_decompositions({})  # which writes torch.vmap out
     exported = program.module(check_guards=False)
 
     graph = fx.Graph()

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from .. import _runtime
+from .._copying import memo_for
+from .._over_time import OverTime
 from .arguments import read_arguments
 from .kept_state import refuse_kept_state
 from .scriptable import annotation_of, export_as_scriptable
@@ -39,12 +41,22 @@ def to_torchscript(
         if any(isinstance(each, _runtime.ConvertedModule) for each in module.modules()):
             # The compiler has no one type of error. Whatever else is wrong, export reports it.
             with suppress(Exception), torch.no_grad():
-                scripted = torch.jit.script(module)
+                scripted = _script(module, inputs)
                 copy.deepcopy(scripted)(*inputs)  # a call may change the buffers that it shares
                 return scripted
         annotation_of(tuple(inputs))  # refuses other types before the module meets them
         refuse_kept_state(module, inputs, buffers_carry=True)
         return torch.jit.script(export_as_scriptable(module, inputs, dynamic_shapes))
+
+
+def _script(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    if not any(isinstance(each, OverTime) for each in module.modules()):
+        return torch.jit.script(module)
+    # Those are compiled for the sizes of their last call, and torch puts the result in their place.
+    own = copy.deepcopy(module, memo_for(module) | {id(x): x for x in module.parameters()})
+    own(*inputs)
+    own.load_state_dict(module.state_dict(keep_vars=True), assign=True)
+    return torch.jit.script(own)
 
 
 def require_torchscript() -> None:

@@ -31,6 +31,8 @@ _REFUSED += """
     causal_conv_with_state_*
 """.split()  # noqa: SIM905
 _REFUSED += ["not_?d"]  # their data lack the shape that they declare
+# Under vmap, these give a size that follows from data, or are onnx2fx's and read or write data.
+_NOT_MAPPED = {"BlackmanWindow", "Col2Im", "HannWindow", "MelWeightMatrix", "NonZero", "RoiAlign"}
 
 
 def is_ours(case):
@@ -67,7 +69,8 @@ def test_each_case_is_right_or_a_listed_refusal():
         expected = (*expected, torch.tensor(expected[0].shape, dtype=torch.int64))
         try:
             module = onnxrnn.convert(model, constants=constants)
-            results = module.forward(*(x for name, x in named.items() if name not in constants))
+            arguments = [x for name, x in named.items() if name not in constants]
+            results = module.forward(*arguments)
         except (NotImplementedError, ValueError, RuntimeError, IndexError):
             raised.append(case.name)
             continue
@@ -75,6 +78,10 @@ def test_each_case_is_right_or_a_listed_refusal():
             is_half = any(x.dtype == torch.float16 for x in inputs)
             tolerances = {"rtol": case.rtol, "atol": 2**-10 if is_half else 1e-5, "equal_nan": True}
             torch.testing.assert_close(listed(results), list(expected), **tolerances)
+            if arguments and model.graph.node[0].op_type not in _NOT_MAPPED:
+                with warnings.catch_warnings(action="ignore"):
+                    mapped = torch.vmap(module)(*(torch.stack([x, x]) for x in arguments))
+                torch.testing.assert_close([x[1] for x in mapped], list(expected), **tolerances)
             right.append(case.name)
         except AssertionError:
             wrong.append(case.name)
