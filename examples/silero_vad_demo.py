@@ -112,9 +112,8 @@ def generate_audio() -> np.ndarray:
     return (audio + 0.001 * rng.standard_normal(audio.size)).astype(np.float32)
 
 
-def compile_model(model: Path) -> Callable:
+def compile_model(module: torch.nn.Module) -> Callable:
     """The fastest form: the whole model, frozen and compiled by AOTInductor."""
-    module = onnxrnn.convert(model, constants={"sr": RATE})
     example = torch.zeros(1, CONTEXT + FRAME), torch.zeros(STATE_SHAPE)
     with tempfile.TemporaryDirectory() as folder:
         onnxrnn.to_aoti(module, example, path := Path(folder, "silero_vad.pt2"))
@@ -154,6 +153,18 @@ def stream(step: Step, audio: np.ndarray) -> tuple[np.ndarray, list[float]]:
     return np.array(probabilities), seconds
 
 
+@torch.inference_mode()
+def label_recording(module: torch.nn.Module, audio: np.ndarray) -> tuple[np.ndarray, float]:
+    """Each frame's speech probability from one call, and the seconds that it took for a frame."""
+    padded = torch.from_numpy(np.pad(audio, (CONTEXT, -audio.size % FRAME)))
+    frames, state = padded.unfold(0, CONTEXT + FRAME, FRAME)[:, None], torch.zeros(STATE_SHAPE)
+    whole = onnxrnn.freeze(onnxrnn.over_time(module, {"state": "stateN"}))
+    whole(frames[:1], state)  # the first call makes the plan
+    began = time.perf_counter()
+    probabilities, _ = whole(frames, state)
+    return probabilities.flatten().numpy(), (time.perf_counter() - began) / len(frames)
+
+
 def find_segments(probabilities: np.ndarray, duration: float) -> list[tuple[float, float]]:
     """The start and end of each stretch of speech, in seconds."""
     segments: list[tuple[float, float]] = []
@@ -180,26 +191,29 @@ def run_demo(wav: Path | None) -> None:
     ours = onnx2fx.convert(str(model))
     onnxrnn.importers.onnx2fx.unregister()
 
+    module = onnxrnn.convert(model, constants={"sr": RATE})
+    probabilities, at_once = label_recording(module, audio)
     print("Compiling with AOTInductor, which takes up to a minute or two...", flush=True)
     steps = {
-        "onnxrnn, compiled": torch_step(compile_model(model), takes_rate=False),
+        "onnxrnn, compiled": torch_step(compile_model(module), takes_rate=False),
         "ONNX Runtime": ort_step(model),
         "onnx2fx with onnxrnn": torch_step(ours),
         "stock onnx2fx": torch_step(stock),
     }
     results = {name: stream(step, audio) for name, step in steps.items()}
-    probabilities, expected = results["onnxrnn, compiled"][0], results["ONNX Runtime"][0]
+    labels = [probabilities, *(each for each, _ in results.values())]
 
     segments = find_segments(probabilities, duration)
     print("\nSpeech segments:" if segments else "\nNo speech found.")
     for start, end in segments:
         print(f"  {start:6.2f} s to {end:6.2f} s")
-    difference = max(np.abs(each - expected).max() for each, _ in results.values())
+    difference = max(np.abs(each - results["ONNX Runtime"][0]).max() for each in labels)
     print(f"\nLargest difference from ONNX Runtime: {difference:.1e}")
     print(f"\nTime per {1000 * FRAME // RATE} ms frame on one thread: median, 99th percentile")
     for name, (_, seconds) in results.items():
         median, tail = np.percentile(seconds, [50, 99]) * 1e6
         print(f"  {name:22}{median:6.0f} us{tail:8.0f} us")
+    print(f"\nThe whole recording in one call of over_time: {at_once * 1e6:.0f} us per frame")
 
 
 def main() -> None:

@@ -15,6 +15,15 @@ void kernel(const Invocation& invocation) {
 
 }  // namespace
 
+AutocastToFloat::AutocastToFloat(c10::DeviceType device)
+    : device_(device), before_(at::autocast::get_autocast_dtype(device)) {
+  at::autocast::set_autocast_dtype(device_, at::kFloat);
+}
+
+AutocastToFloat::~AutocastToFloat() {
+  at::autocast::set_autocast_dtype(device_, before_);
+}
+
 void cast_for_autocast(const Invocation& invocation) {
   for (size_t index = 0; index < invocation.count(); ++index) {
     c10::IValue& argument = torch::jit::peek(invocation.stack, index, invocation.count());

@@ -82,6 +82,7 @@ void widen_halves(const Call& call, portable::Directions& operands) {
 
 Tensors run(const Call& call, const Namer& name_of, bool use_aten) {
   const NoAutocast no_autocast;
+  const AutocastToFloat under_transforms(call.input(kX).device().type());
   portable::Directions operands = take_apart(call, name_of);
   const portable::OperandSet wanted = call.used();
   if (!use_aten || !call.follows_torch_nn) widen_halves(call, operands);

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from .._runtime.batched_layers import convolve
 from .operators import Step, Unplannable, watched
 from .recording import Call, Value
 from .writing import Writer
@@ -119,6 +120,8 @@ def _for_any_strides(w: Writer, step: Step, args: Any) -> tuple[Any, ...]:
 @functools.cache
 def _target_of(op: Any) -> Any:
     """A function of torch's where there is one, as `torch.ops` is slow to match arguments."""
+    if op is torch.ops.aten.convolution.default:
+        return convolve
     name = op.overloadpacket.__name__
     function = getattr(torch._C._VariableFunctions, name, None)
     if op.namespace == "aten" and function and function is getattr(torch, name, None):

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from . import captured_control_flow, checkpoints, free_sizes, graph_records, mapped
+from . import batched_layers, captured_control_flow, checkpoints, free_sizes, graph_records, mapped
 
 _PICKLE_VERSION = 2
 
@@ -364,6 +364,9 @@ class ConvertedModule(fx.GraphModule):
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         if captured_control_flow.is_exporting() and not torch.compiler.is_dynamo_compiling():
             with free_sizes.kept_free():
+                return super()._call_impl(*args, **kwargs)
+        if args and mapped.is_mapped(args[0]) and "torch.conv" in self._code:
+            with batched_layers.ForManyStreams():
                 return super()._call_impl(*args, **kwargs)
         return super()._call_impl(*args, **kwargs)
 

@@ -140,7 +140,8 @@ def test_loop_that_depends_on_inputs_is_kept(model):
 
 
 def test_loop_that_collects_without_limit_runs_but_does_not_export():
-    model = loop('""', "go = Less(i, three)")
+    assert_all_forms_agree(loop('""', "go = Less(i, three)"), *BOTH_SIGNS)  # it only counts
+    model = loop('""', "squared = Mul(i, i) go = Less(squared, three)")
     module = assert_all_forms_agree(model, *BOTH_SIGNS, export=False)
     with pytest.raises(RuntimeError, match="Loop node 'stepper' cannot be exported"):
         exported(module, *BOTH_SIGNS)

@@ -28,7 +28,7 @@ _REFUSED = """
 _REFUSED += """
     convtranspose convtranspose_3d convtranspose_output_shape convtranspose_pad convtranspose_pads
     convtranspose_dilations convtranspose_autopad_same convtranspose_group_2*
-    causal_conv_with_state_*
+    causal_conv_with_state_* convinteger_*
 """.split()  # noqa: SIM905
 _REFUSED += ["not_?d"]  # their data lack the shape that they declare
 # Under vmap, these give a size that follows from data, or are onnx2fx's and read or write data.
