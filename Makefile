@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := .venv
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# pip compiles nothing, so without a cache each new interpreter would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-cpp test-python sanitize lint bench clean
 

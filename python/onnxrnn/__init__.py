@@ -24,6 +24,7 @@ if _typing.TYPE_CHECKING:
         to_aoti,
         to_onnx,
         to_torchscript,
+        update_onnx,
         verify,
     )
 
@@ -47,6 +48,7 @@ __all__ = [
     "to_aoti",
     "to_onnx",
     "to_torchscript",
+    "update_onnx",
     "verify",
 ]
 __version__: str = _library._built_with.VERSION
@@ -63,6 +65,7 @@ _MODEL_FUNCTIONS = (
     "to_aoti",
     "to_onnx",
     "to_torchscript",
+    "update_onnx",
     "verify",
 )
 

@@ -16,16 +16,17 @@ using Buffers = std::array<std::array<std::vector<T>, kOperands>, 2>;
 struct Shape {
   CellKind cell;
   Sizes<int64_t> sizes;
-  bool busy;  // ragged, bidirectional, and with every optional operand of the cell
+  bool busy;            // ragged, bidirectional, and with every optional operand of the cell
+  bool broken = false;  // by resets and a mask
 };
 
 inline std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
   return stream << "cell " << static_cast<int>(shape.cell) << ", T " << shape.sizes.steps << ", N "
                 << shape.sizes.batch << ", I " << shape.sizes.input << ", H " << shape.sizes.hidden
-                << (shape.busy ? ", busy" : "");
+                << (shape.busy ? ", busy" : "") << (shape.broken ? ", broken" : "");
 }
 
-// Each size for each cell, plain and busy.
+// Each size for each cell, plain, busy and broken.
 inline std::vector<Shape> shapes_of(std::initializer_list<std::array<int64_t, 4>> sizes) {
   std::vector<Shape> shapes;
   for (const auto [steps, batch, input, hidden] : sizes) {
@@ -36,6 +37,7 @@ inline std::vector<Shape> shapes_of(std::initializer_list<std::array<int64_t, 4>
         const int64_t output = cell == CellKind::ProjectedLstm ? projected : hidden;
         shapes.push_back({cell, {steps, batch, input, hidden, output}, busy});
       }
+      if (cell != CellKind::Sru) shapes.push_back({cell, shapes.back().sizes, true, true});
     }
   }
   return shapes;
@@ -58,10 +60,15 @@ class Sample {
   explicit Sample(const Shape& shape)
       : sizes(shape.sizes),
         layer(plain_layer(shape.cell, shape.busy ? Direction::Bidirectional : Direction::Forward)),
-        busy_(shape.busy) {
+        busy_(shape.busy),
+        broken_(shape.broken) {
     std::mt19937 random(1);
     for (int64_t n = 0; shape.busy && n < sizes.batch; ++n) {
       lengths.push_back(n == 0 ? sizes.steps : static_cast<int64_t>(random() % (sizes.steps + 1)));
+    }
+    for (int64_t i = 0; broken_ && i < sizes.steps * sizes.batch; ++i) {
+      resets.push_back(static_cast<uint8_t>(random() % 5 == 0));
+      mask.push_back(static_cast<uint8_t>(random() % 4 != 0));
     }
     for_each_operand([&](int direction, Operand operand) {
       const bool matrix = operand == kW || operand == kR || operand == kProjection;
@@ -123,6 +130,8 @@ class Sample {
   Sizes<int64_t> sizes;
   Layer layer;
   std::vector<int64_t> lengths;
+  std::vector<uint8_t> resets;
+  std::vector<uint8_t> mask;
   Buffers<T> values;
   Buffers<T> gradients;
 
@@ -130,6 +139,7 @@ class Sample {
   bool has(Operand operand) const {
     const bool sru = layer.cell == CellKind::Sru;
     const bool lstm = is_lstm(layer.cell);
+    if (is_flag(operand) || (broken_ && operand >= kCells)) return false;
     if (operand == kR || operand == kRecurrentBias || operand == kFinalH) return !sru;
     if (operand == kProjection) return layer.cell == CellKind::ProjectedLstm;
     if (operand == kPeepholes || operand == kGates) return lstm && busy_;
@@ -152,17 +162,24 @@ class Sample {
     return (is_sequence(operand) ? sizes.steps : 1) * step_size(operand);
   }
 
-  Views views(Buffers<T>& buffers) const {
+  Views views(Buffers<T>& buffers) {
     Views result{};
     for_each_operand([&](int direction, Operand operand) {
       result[direction][operand] =
           view_of(buffers[direction][operand], is_sequence(operand) ? step_size(operand) : 0,
                   columns(operand));
     });
+    if (broken_ && &buffers == &values) {
+      for (auto& own : result) {
+        own[kResets] = {resets.data(), {}, sizes.batch, 1, 1};
+        own[kMask] = {mask.data(), {}, sizes.batch, 1, 1};
+      }
+    }
     return result;
   }
 
   bool busy_;
+  bool broken_;
 };
 
 }  // namespace onnxrnn::cpu

@@ -27,7 +27,12 @@ class ScalarModel {
     for (int64_t turn = 0; turn < sample_.sizes.steps; ++turn) {
       const bool real = turn < length;
       const int64_t time = real && direction_ == 1 ? length - 1 - turn : turn;
-      if (real) step(time);
+      const int64_t boundary = time + direction_;  // the time whose reset comes before this step
+      if (real && boundary < length && flag(sample_.resets, boundary, false)) {
+        std::ranges::fill(hidden_, 0);
+        std::ranges::fill(cell_, 0);
+      }
+      if (real && flag(sample_.mask, time, true)) step(time);
       write(kY, time, hidden_, real);
       write(kCells, time, cell_, real);
       write(kGates, time, gates_, real);
@@ -39,6 +44,9 @@ class ScalarModel {
  private:
   static double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
+  bool flag(const std::vector<uint8_t>& flags, int64_t time, bool if_absent) const {
+    return flags.empty() ? if_absent : flags[time * sample_.sizes.batch + row_] != 0;
+  }
   double at(Operand operand, int64_t index) const {
     return values_[operand].empty() ? 0 : values_[operand][index];
   }

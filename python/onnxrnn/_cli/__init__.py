@@ -81,6 +81,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="INPUT=SIZES",
         help="fix sizes of an input, such as input=batch,576; may be repeated",
     )
+    common.add_argument(
+        "--output-value",
+        action="append",
+        dest="outputs",
+        metavar="NAME",
+        help="return this value in place of the model's outputs; may be repeated",
+    )
     common.add_argument("--traceback", action="store_true", help="show errors in full")
 
     parser = _Parser(prog="onnxrnn", description="Recurrent ONNX models in PyTorch.")
@@ -89,11 +96,16 @@ def _parser() -> argparse.ArgumentParser:
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, parents=[common], help=summary, description=summary)
 
-    add("inspect", "list the inputs, outputs, recurrent nodes and unsupported operators")
+    inspect = add("inspect", "list the inputs, outputs, recurrent nodes and unsupported operators")
+    inspect.add_argument("--weights", action="store_true", help="also the weights that can train")
+    inspect.add_argument(
+        "--values", action="store_true", help="also the values that can be outputs"
+    )
     convert = add("convert", "write the model as TorchScript, an exported program or a package")
     convert.add_argument(
         "-o",
         "--output",
+        "--out",  # no longer a prefix of one option alone
         required=True,
         type=_output,
         metavar="OUT",

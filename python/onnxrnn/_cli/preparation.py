@@ -9,6 +9,7 @@ from torch import fx
 
 from ..models import convert, freeze
 from ..models._read.loading import load_model
+from ..models._read.outputs import with_outputs
 from ..models._read.signature import Signature
 from ..models._verify.reference import Reference
 from ..models._verify.samples import Inputs, Samples, find_samples
@@ -27,17 +28,21 @@ class Prepared:
 
 def prepare(options: Namespace, wants_reference: bool = True, **settings: Any) -> Prepared:
     """`settings` are the reference's."""
-    model = load_model(options.model)
-    signature = Signature.read(model.graph, options.constants, options.shapes)
+    model, source = load_model(options.model), options.model
     with step(f"Converting {options.model.name}"):
-        module = unfrozen = convert(model, constants=options.constants, input_shapes=options.shapes)
+        module = unfrozen = convert(
+            model, constants=options.constants, input_shapes=options.shapes, outputs=options.outputs
+        )
         if options.freeze:
             module = freeze(module, weights=getattr(torch, options.freeze))
 
+    if options.outputs:
+        model = source = with_outputs(model, options.outputs, for_runtime=True)
+    signature = Signature.read(model.graph, options.constants, options.shapes)
     reference, why_not = None, "--no-verify was given"
     if wants_reference:
         try:
-            reference = Reference(options.model, signature, Traits.read(model.graph), **settings)
+            reference = Reference(source, signature, Traits.read(model.graph), **settings)
         except (ImportError, ValueError) as error:
             why_not = str(error).splitlines()[0]
 

@@ -1,4 +1,4 @@
-"""A layer with `resets` or `mask`, which ONNX's nodes lack, as a Scan around a one-step node."""
+"""What ONNX's nodes lack, `resets`, `mask` and a projection, as a Scan around a one-step node."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from .graph import INT32, Graph, Value
 
-_WEIGHTS = ("W", "R", "B", "P")
+_WEIGHTS = ("W", "R", "B", "P", "projection")
 _STATES = ("initial_h", "initial_c")
 
 
@@ -43,11 +43,18 @@ def scan_over_steps(
             for name in (*_WEIGHTS, *_STATES)
             if (value := inputs.get(name)) is not None
         }
+        if "projection" in own:  # h is not the node's own, so it enters beside x
+            own["W"] = g.concat([own["W"], own["R"]], axis=2)
+            units = attributes["hidden_size"]
+            own["R"] = g.node("Expand", zero, g.ints([1, 4 * units, units]))
+            own["projection"] = g.transpose(own["projection"], 0, 2, 1)
         shape = g.concat([g.ints([1]), g.take(sizes, [1]), g.ints([attributes["hidden_size"]])])
         states = [
             own.pop(name) if name in own else g.node("Expand", zero, shape)
             for name in _STATES[: 1 + (op_type == "LSTM")]
         ]
+        if "projection" in own and inputs["initial_h"] is None:
+            states[0] = g.node("MatMul", states[0], own["projection"])
         before = resets
         if reverse:  # the reset at the next time comes before a step
             before = g.node(
@@ -81,18 +88,20 @@ def _step(op_type: str, count: int, weights: list[str], attributes: dict[str, An
     make, states = helper.make_node, "hc"[:count]
     stored = {name: name * (name in weights) for name in _WEIGHTS}
     inputs = ["step", "W", "R", stored["B"], "", *(f"{s}_before" for s in states)]
+    results, entering, leaving = [f"{s}_new" for s in states], [], []
+    if "projection" in weights:
+        entering = [make("Concat", ["step", "h_before"], ["joined"], axis=2)]
+        leaving = [make("MatMul", ["unprojected", "projection"], ["h_new"])]
+        inputs[0], inputs[5], results[0] = "joined", "", "unprojected"
     nodes = [
         make("Constant", [], ["first_axis"], value_ints=[0]),
         make("Constant", [], ["nothing"], value_float=0.0),
         make("CastLike", ["nothing", "x"], ["zero"]),
         make("Unsqueeze", ["x", "first_axis"], ["step"]),
         *(make("Where", ["reset", "zero", s], [f"{s}_before"]) for s in states),
-        make(
-            op_type,
-            inputs + ["P"] * ("P" in weights),
-            ["", *(f"{s}_new" for s in states)],
-            **attributes,
-        ),
+        *entering,
+        make(op_type, inputs + ["P"] * ("P" in weights), ["", *results], **attributes),
+        *leaving,
         *(make("Where", ["live", f"{s}_new", f"{s}_before"], [f"{s}_after"]) for s in states),
         *(make("Identity", [name], [f"{name}_after"]) for name in weights),
         make("Identity", ["h_after"], ["y"]),

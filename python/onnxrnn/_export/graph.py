@@ -8,7 +8,7 @@ import torch
 
 Value = Any  # the exporter's own handle for a tensor
 
-FLOAT, INT32, BFLOAT16 = 1, 6, 16  # from TensorProto.DataType
+FLOAT, INT32, FLOAT16, BFLOAT16 = 1, 6, 10, 16  # from TensorProto.DataType
 _FIRST_OPSET_WITH_AXES_INPUT = 13
 
 
@@ -39,7 +39,8 @@ class Graph(ABC):
     def scan(self, body: Any, states: list[Value], sequences: list[Value], reverse: bool) -> Any:
         """A Scan with one collected result, whose body is a `GraphProto`."""
         raise NoOnnxNodeError(
-            "resets and mask cannot be exported with dynamo=False: use onnxrnn.to_onnx"
+            "resets and mask, and a projection with initial states or in half precision, cannot be "
+            "exported with dynamo=False: use onnxrnn.to_onnx"
         )
 
     def ints(self, values: Iterable[int]) -> Value:

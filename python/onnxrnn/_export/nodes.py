@@ -9,7 +9,7 @@ import torch
 from .. import _C
 from .attributes import node_attributes
 from .breaks import scan_over_steps
-from .graph import BFLOAT16, FLOAT, INT32, Graph, NoOnnxNodeError, Value
+from .graph import BFLOAT16, FLOAT, FLOAT16, INT32, Graph, NoOnnxNodeError, Value
 
 Arguments = dict[str, Any]  # all of a call's, by their names in the schema
 
@@ -27,7 +27,7 @@ def _recurrent_node(
     keywords: dict[str, Any],
     hidden_size: int,
 ) -> list[Value]:
-    """One time-major node. `inputs` are in the node's order, and end with the flags."""
+    """One time-major node. `inputs` are in the node's order, and end with those that it lacks."""
     # ONNX Runtime has no bfloat16 node, and the operators compute that type in float32 too.
     widen = dtype == BFLOAT16
     inputs = {
@@ -40,7 +40,12 @@ def _recurrent_node(
     def attributes(only: int | None = None) -> dict[str, Any]:
         return node_attributes(op_type, keywords, only) | {"hidden_size": hidden_size}
 
-    if any(inputs[name] is not None for name in _FLAGS):
+    # h is the projection of a plain LSTM's, so R can absorb that, unless h starts elsewhere.
+    projection = inputs.get("projection")
+    folds = projection is not None and inputs["initial_h"] is None and dtype != FLOAT16
+    if folds:
+        inputs |= {"R": g.node("MatMul", inputs["R"], projection), "projection": None}
+    if any(inputs.get(name) is not None for name in (*_FLAGS, "projection")):
         results = scan_over_steps(
             g, op_type, inputs, attributes, _RUNS_BACKWARD[keywords["direction"]]
         )
@@ -49,6 +54,10 @@ def _recurrent_node(
         while values[-1] is None:
             values.pop()
         results = g.node(op_type, *values, outputs=3 if op_type == "LSTM" else 2, **attributes())
+    if folds:
+        y, h, c = results
+        by_column = g.transpose(projection, 0, 2, 1)
+        results = [g.node("MatMul", y, by_column), g.node("MatMul", h, by_column), c]
     return [g.node("Cast", result, to=BFLOAT16) if widen else result for result in results]
 
 
@@ -98,12 +107,14 @@ def _torch_layer(
     batch_first: tuple[bool, bool],
     activation: str = "",
     flags: Sequence[Value | None] = (None, None),
+    projections: Sequence[Value] = (),
 ) -> list[Value]:
     """One layer of torch.nn. Each direction lists the weights that it has, as torch.nn does.
 
     `batch_first` holds the layout of the input, then that of the output.
     """
-    hidden = _hidden_size(g, "weight_hh", directions[0][1])
+    square = ("weight_hr", projections[0]) if projections else ("weight_hh", directions[0][1])
+    hidden = _hidden_size(g, *square)
     rows = [gate * hidden + unit for gate in _C.torch_gates(op_type) for unit in range(hidden)]
 
     def reordered(weights: Value) -> Value:
@@ -126,6 +137,7 @@ def _torch_layer(
             name: g.transpose(x, 1, 0) if batch_first[0] else x
             for name, x in zip(_FLAGS, flags, strict=True)
         },
+        "projection": g.stack(list(projections)) if projections else None,
     }
     keywords = {
         "direction": "bidirectional" if len(directions) == 2 else "forward",
@@ -142,10 +154,6 @@ def _zeros_like(g: Graph, value: Value) -> Value:
 
 
 def _nn_layer(op_type: str, g: Graph, arguments: Arguments) -> Sequence[Value]:
-    if arguments.get("weight_hr") is not None:
-        raise NoOnnxNodeError(
-            "an LSTM with a projection (proj_size > 0) cannot be exported: it has no ONNX node"
-        )
     suffixes = ("",) if arguments["weight_ih_reverse"] is None else ("", "_reverse")
     return _torch_layer(
         g,
@@ -157,6 +165,7 @@ def _nn_layer(op_type: str, g: Graph, arguments: Arguments) -> Sequence[Value]:
         batch_first=(arguments["batch_first"], arguments["batch_first"]),
         activation=arguments.get("nonlinearity", ""),
         flags=[arguments[name] for name in _FLAGS],
+        projections=[x for s in suffixes if (x := arguments.get(f"weight_hr{s}")) is not None],
     )
 
 

@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 
-from .graph import BFLOAT16, INT32, Graph, NoOnnxNodeError, Value
+from .graph import BFLOAT16, FLOAT16, INT32, Graph, NoOnnxNodeError, Value
 from .nodes import TRANSLATIONS
 
 _BASE_OPSET = 9  # what is registered for it serves every opset
 _ATTRIBUTE_SUFFIXES = {int: "i", float: "f", str: "s", torch.Tensor: "t"}
-_DTYPES = {"BFloat16": BFLOAT16, "Int": INT32}  # those that the translations treat specially
+_DTYPES = {
+    "BFloat16": BFLOAT16,
+    "Half": FLOAT16,
+    "Int": INT32,
+}  # those that the translations treat specially
 
 
 def register(register_symbolic: Callable[[str, Callable[..., Any], int], None]) -> None:

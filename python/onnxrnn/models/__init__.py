@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ._save.onnx import to_onnx
     from ._save.torchscript import to_torchscript
     from ._shapes import infer_shapes
+    from ._update import update_onnx
     from ._verify import verify
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "to_aoti",
     "to_onnx",
     "to_torchscript",
+    "update_onnx",
     "verify",
 ]
 
@@ -35,6 +37,7 @@ _HOMES = {
     "to_aoti": "._save.aoti",
     "to_onnx": "._save.onnx",
     "to_torchscript": "._save.torchscript",
+    "update_onnx": "._update",
     "verify": "._verify",
 }
 

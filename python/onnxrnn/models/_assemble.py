@@ -19,13 +19,14 @@ _TENSORS = typing.List[Tensor]  # noqa: UP006  the form that FX writes as TorchS
 
 def assemble_model(
     b: Builder, name_of: Callable[[Tensor], str], is_stored: Callable[[Tensor], bool], source: str
-) -> _runtime.ConvertedModule:
+) -> tuple[_runtime.ConvertedModule, dict[str, Tensor]]:
+    """The module, and the tensor from which each of its members was made."""
     externals = _place_externals(b)
     names = Namespace()
     unsaved = {id(x): f"_like_{dtype_name(dtype)}" for dtype, x in b.unsaved.items()}
     members: dict[str, Any] = {}
     holders: dict[Any, str] = {}
-    copies, folded = {}, []
+    copies, folded, origins = {}, [], {}
     # Parameters choose first, so that their names do not depend on what was folded.
     for node in sorted(externals, key=lambda x: not isinstance(x.meta[EXTERNAL], nn.Parameter)):
         tensor = node.meta[EXTERNAL]
@@ -33,6 +34,7 @@ def assemble_model(
         name = unsaved.get(id(tensor)) or names.claim(name_of(tensor))
         is_weight = tensor.numel() > 0 and 0 not in tensor.stride()  # not one number, spread out
         holder = holders.setdefault(place_of(tensor), name) if is_weight else name
+        origins[name] = tensor
         if holder != name:
             copies[name] = holder
         elif isinstance(tensor, nn.Parameter):
@@ -45,7 +47,7 @@ def assemble_model(
     module = _assemble(b, members, source)
     module._non_persistent_buffers_set.update(members.keys() & unsaved.values())
     module._copies, module._folded = copies, folded
-    return module
+    return module, origins
 
 
 def assemble_subgraphs(

@@ -203,3 +203,19 @@ def test_one_line_names_the_cause(command, tmp_path, arguments, cause):
     (line,) = errors.splitlines()
     assert cause in line
     assert not (tmp_path / "out.pt2").exists()
+
+
+def test_inspect_lists_weights_and_values_on_request(command):
+    text = "(float[N, 3] x) => (y) { inner = MatMul(x, W)  y = Unique(inner) }"
+    onnx.save(parse(text, W=floats(3, 5)), "cut.onnx")
+    assert "Values" not in command("inspect", "cut.onnx")[1]
+    assert "  inner: float32 [N, 5] from MatMul\n" in command("inspect", "cut.onnx", "--values")[1]
+    status, output, _ = command("inspect", "cut.onnx", "--weights", "--output-value", "inner")
+    assert status == 0
+    assert output.endswith("Weights:\n  W: float32 [3, 5]\n")
+
+    status, output, _ = command("convert", "cut.onnx", "--out", "m.pt2", "--output-value", "inner")
+    assert status == 0
+    assert "agrees with ONNX Runtime" in output
+    x = floats(4, 3)
+    np.testing.assert_allclose(load("m.pt2")(torch.tensor(x)), x @ floats(3, 5), atol=1e-6)

@@ -116,11 +116,44 @@ def test_a_missing_bias_is_zero(tmp_path):
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
-def test_a_projection_is_refused(exporter, tmp_path):
-    layer = onnxrnn.nn.LSTM(I, H, proj_size=2).eval()
-    with pytest.raises(RuntimeError, match=r"projection.*has no ONNX node"):
-        export(exporter, layer, [torch.randn(4, 2, I)], tmp_path)
-    assert not list(tmp_path.iterdir())
+def test_a_projection_is_folded_into_the_node(exporter, tmp_path):
+    original = nn.LSTM(I, H, 2, bidirectional=True, proj_size=2).eval()
+    layer = onnxrnn.accelerate(copy.deepcopy(original))
+    model = export(exporter, layer, [torch.randn(4, 2, I)], tmp_path, [{0: "T", 1: "N"}])
+    assert [node.op_type for node in model.graph.node].count("LSTM") == 2
+    x = torch.randn(7, 3, I)
+    assert_close(run_exported(model, [x]), original(x))
+
+
+class Projected(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, h, c, lengths, mask):
+        from_state = self.layer(x, (h, c)), self.layer(x, (h, c), lengths, mask=mask)
+        return *from_state, self.layer(x, None, lengths, resets=mask)
+
+
+def test_a_projection_with_states_lengths_and_flags(tmp_path):
+    original = nn.LSTM(I, H, bidirectional=True, batch_first=True, proj_size=2).eval()
+    module = Projected(onnxrnn.accelerate(copy.deepcopy(original)))
+
+    def inputs(N, T):
+        states = torch.randn(2, N, 2), torch.randn(2, N, H)
+        return torch.randn(N, T, I), *states, torch.arange(N) + 1, torch.rand(N, T) < 0.6
+
+    axes = [{0: "N", 1: "T"}, {1: "N"}, {1: "N"}, {0: "N"}, {0: "N", 1: "T"}]
+    model, given = export("to_onnx", module, inputs(2, 4), tmp_path, axes), inputs(3, 6)
+    results = run_exported(model, given)
+    assert_close(results[:3], original(given[0], given[1:3]))
+    assert_close(results, module(*given))
+
+
+def test_torchs_own_layer_with_a_projection(tmp_path):
+    layer, x = nn.LSTM(I, H, proj_size=2), torch.randn(4, 2, I)
+    assert_close(run_exported(export("to_onnx", layer, [x], tmp_path), [x]), layer(x))
+    assert type(layer) is nn.LSTM
 
 
 class InferenceLstms(nn.ModuleList):

@@ -47,6 +47,7 @@ def test_the_generated_phrases_are_found_and_the_beep_is_not(run_demo, monkeypat
     assert difference_in(output) < 1e-4
     timed = re.findall(r"  (\w[\w, ]+?) +\d+ us +\d+ us", output)
     assert timed == ["onnxrnn, compiled", "ONNX Runtime", "onnx2fx with onnxrnn", "stock onnx2fx"]
+    assert re.search(r"in one call of over_time: \d+ us", output)
     assert type(modules.pop(0)).__name__ == "Package"
     uses_ours = [
         any("onnxrnn" in getattr(part, "code", "") for part in module.modules())

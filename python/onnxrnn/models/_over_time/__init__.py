@@ -57,9 +57,10 @@ class OverTime(nn.Module):
 
     @property
     def onnx_source(self) -> str:
-        """For the names that `to_onnx` keeps."""
-        names = {"input_names": self._ports.input_names, "output_names": self._ports.output_names}
-        return json.dumps(names)
+        """For the names and the free axes that `to_onnx` keeps."""
+        ports = self._ports
+        source = {"input_names": ports.input_names, "output_names": ports.output_names}
+        return json.dumps(source | {"time_axes": [ports.input_names[i] for i in ports.frames]})
 
     @property
     def forward(self) -> Callable[..., Any]:  # type: ignore[override]

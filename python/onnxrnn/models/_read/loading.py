@@ -1,16 +1,16 @@
 """Reads and checks a model file, with its external data."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, external_data_helper
+from onnx import ModelProto, TensorProto, external_data_helper
 
 from .functions import inline_functions
-from .graphs import read_opsets, subgraphs, walk
+from .graphs import read_opsets
+from .stored import tensors_in
 
 Model = str | os.PathLike[str] | ModelProto
 
@@ -21,13 +21,20 @@ _LFS_REMEDY = "is a Git LFS pointer; fetch the file itself with `git lfs pull`"
 
 def load_model(model: Model) -> ModelProto:
     """The model, with external data read and functions inlined. The argument is not changed."""
+    proto, _ = load_as_stored(model)
+    return inline_functions(proto, _label(model)) if proto.functions else proto
+
+
+def load_as_stored(model: Model) -> tuple[ModelProto, list[tuple[TensorProto, Path]]]:
+    """The model with its external data read, and each tensor that had such data, with its file."""
     if isinstance(model, ModelProto):
-        proto, folder, label = model, None, "model"
+        proto, folder = model, None
     elif isinstance(model, str | os.PathLike):
-        proto, folder, label = _parse(Path(model)), Path(model).parent, repr(os.fspath(model))
+        proto, folder = _parse(Path(model)), Path(model).parent
     else:
         raise TypeError(f"model must be a path or an onnx.ModelProto, got {type(model).__name__}")
 
+    label = _label(model)
     opset = read_opsets(proto).get("")
     if opset is None or not proto.graph.output:
         raise ValueError(f"{label} is not a complete ONNX model: it lacks outputs or an opset")
@@ -36,12 +43,12 @@ def load_model(model: Model) -> ModelProto:
             f"{label} has opset {opset}, expected {OLDEST_OPSET} or later; "
             "onnx.version_converter can upgrade it"
         )
-    bodies = [proto.graph.node, *(function.node for function in proto.functions)]
-    nodes = [node for body in bodies for node in walk(body)]
-    for tensor in _tensors(proto.graph, nodes):
-        if external_data_helper.uses_external_data(tensor):
-            _read_external_data(tensor, folder)
-    return inline_functions(proto, label) if proto.functions else proto
+    external = filter(external_data_helper.uses_external_data, list(tensors_in(proto)))
+    return proto, [(tensor, _read_external_data(tensor, folder)) for tensor in external]
+
+
+def _label(model: Model) -> str:
+    return "model" if isinstance(model, ModelProto) else repr(os.fspath(model))
 
 
 def _parse(path: Path) -> ModelProto:
@@ -62,21 +69,7 @@ def _parse(path: Path) -> ModelProto:
         ) from None
 
 
-def _tensors(graph: GraphProto, nodes: list[NodeProto]) -> Iterator[TensorProto]:
-    graphs = [graph, *(inner for node in nodes for inner in subgraphs(node))]
-    attributes = [attribute for node in nodes for attribute in node.attribute]
-    sparse = [tensor for each in graphs for tensor in each.sparse_initializer]
-    for each in graphs:
-        yield from each.initializer
-    for attribute in attributes:
-        yield attribute.t
-        yield from attribute.tensors
-        sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
-    for tensor in sparse:
-        yield from (tensor.values, tensor.indices)
-
-
-def _read_external_data(tensor: TensorProto, folder: Path | None) -> None:
+def _read_external_data(tensor: TensorProto, folder: Path | None) -> Path:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     subject = f"the external data of tensor {tensor.name!a}, {location!a},"
@@ -102,6 +95,7 @@ def _read_external_data(tensor: TensorProto, folder: Path | None) -> None:
         tensor.raw_data = file.read(length)
     tensor.data_location = TensorProto.DEFAULT
     del tensor.external_data[:]
+    return path
 
 
 def _own_folders(folder: Path) -> list[Path]:

@@ -58,7 +58,7 @@ class Signature:
             ports[name] = _narrow(ports[name], shape)
         return cls([ports[name] for name in free], values, [info.name for info in graph.output])
 
-    def to_json(self, output_shapes: Sequence[Sequence[Axis] | None]) -> str:
+    def to_json(self, output_shapes: Sequence[Sequence[Axis] | None], **more: Any) -> str:
         """The ports, and the arguments for which `read` gives this signature again."""
         source = {
             "constants": {name: value.tolist() for name, value in self.constants.items()},
@@ -68,7 +68,7 @@ class Signature:
             "output_names": self.output_names,
             "output_shapes": dict(zip(self.output_names, output_shapes, strict=True)),
         }
-        return json.dumps(source, default=str)
+        return json.dumps(source | more, default=str)
 
 
 def source_of(module: Any) -> dict[str, Any]:

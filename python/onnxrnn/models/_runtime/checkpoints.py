@@ -14,16 +14,16 @@ def fit(module: Any, state: dict[str, Any], prefix: str) -> None:
     given = {key for key in given if "." not in key or key in own}
     missing, foreign = sorted(own - given), sorted(given - own - module._copies.keys())
     if module._parameters:
-        if foreign and not module._parameters.keys() <= given:
+        if foreign and not given.issuperset([*module._parameters, *module._folded]):
             warnings.warn(
-                f"the state dict lacks {_some(missing)} and has {_some(foreign)} instead. If it is "
-                "from a module converted without trainable=True, its weights are folded, and fit "
-                "only such a module.",
+                f"the state dict lacks {some(missing)} and has {some(foreign)} instead. If it is "
+                "from a module converted without trainable=True, or with other patterns, its "
+                "weights are folded in another way, and fit only such a module.",
                 stacklevel=1,
             )
     elif given and ((missing and foreign) or not given.issuperset(module._folded)):
         raise RuntimeError(
-            f"the state dict lacks {_some(missing)}, so none of this module was loaded. It holds "
+            f"the state dict lacks {some(missing)}, so none of this module was loaded. It holds "
             "tensors that conversion computed from the model's weights, and they would stay as "
             "they are. Load a fine-tuned checkpoint into convert(..., trainable=True), with the "
             "same constants and input_shapes as when it was saved, and freeze that if you wish."
@@ -39,5 +39,5 @@ def fit(module: Any, state: dict[str, Any], prefix: str) -> None:
                 )
 
 
-def _some(keys: list[str]) -> str:
+def some(keys: list[str]) -> str:
     return ", ".join(map(repr, keys[:3])) + (f" and {len(keys) - 3} more" if keys[3:] else "")

@@ -1,5 +1,6 @@
 """`to_onnx`."""
 
+import copy
 import operator
 import os
 import warnings
@@ -11,7 +12,11 @@ from torch import nn
 
 from ..._export import onnx_translation_table
 from ..._export.graph import NoOnnxNodeError
+from ...nn._accelerate import accelerate
+from .._copying import memo_for
 from .._modes import in_eval_mode
+from .._read.metadata import as_addendum
+from .._read.outputs import read_names
 from .._read.signature import source_of
 from .arguments import read_arguments
 from .files import draft_of, writable
@@ -26,11 +31,14 @@ def to_onnx(
     example_inputs: Sequence[Any],
     path: str | os.PathLike[str],
     dynamic_shapes: Any = None,
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
 ) -> None:
     """Export a module, in eval mode, to an ONNX file of opset 18.
 
     Each call of a recurrent operator, and each layer of `onnxrnn.nn`, becomes one LSTM, GRU or RNN
-    node that ONNX Runtime can run.
+    node that ONNX Runtime can run. The metadata of a converted model is kept, also in a wrapper.
 
     Args:
         module: The module. It is not changed.
@@ -38,31 +46,66 @@ def to_onnx(
         path: The file to write. If the export fails, it is left as it was. Weights that are too
             large for one file go to a second, whose name has `.data` added.
         dynamic_shapes: As in `torch.export.export`. An axis that is declared dynamic, but that the
-            module fixes, is an error.
+            module fixes, is an error. By default, the free axes of a converted module stay free,
+            with a warning for any that cannot, and all other sizes are the example's.
+        input_names, output_names: A name for each tensor. A converted module keeps its own.
 
     Raises:
-        NotImplementedError: A layer has no ONNX node, as an LSTM with a projection has none.
+        NotImplementedError: A layer has no ONNX node, as `sru` has none.
         OSError: The file cannot be written.
         RuntimeError: PyTorch cannot export the module, or it keeps state between calls.
     """
     inputs, dynamic_shapes = read_arguments(module, example_inputs, dynamic_shapes)
-    target = writable(path)
+    target, source = writable(path), source_of(module)
+    given = [
+        None if names is None else read_names(argument, names)
+        for argument, names in (("input_names", input_names), ("output_names", output_names))
+    ]
 
-    # Needs onnxscript, which is slow to import.
-    from .onnx_cleanup import clean_up
+    # These need onnxscript, which is slow to import.
+    from .onnx_axes import FreeAxes
+    from .onnx_cleanup import clean_up, name_ports
 
-    # Given the module itself, torch.onnx.export would silently fix any axis that gives trouble.
+    def export(shapes: Any) -> Any:
+        # Given the module itself, torch.onnx.export would silently fix any axis that gives trouble.
+        example, _ = read_arguments(module, inputs, None)  # a failed export leaves marks on it
+        exported = export_loosely(exportable, example, shapes)
+        with warnings.catch_warnings():
+            # The exporter takes a name that two inputs share for a conflict with itself.
+            warnings.filterwarnings("ignore", r"# The axis name: (\w+) will not be used.*: \1\.$")
+            program = _translate(exported, dynamic_shapes)
+        clean_up(program.model)
+        return program
+
     with in_eval_mode(module):
         refuse_kept_state(module, inputs, buffers_carry=False)
-        exported = export_loosely(module, inputs, dynamic_shapes)
-    with warnings.catch_warnings():
-        # The exporter takes a name that two inputs share for a conflict with itself.
-        warnings.filterwarnings("ignore", r"# The axis name: (\w+) will not be used.*: \1\.$")
-        program = _translate(exported, dynamic_shapes)
-    source = source_of(module)
-    clean_up(program.model, source.get("input_names", []), source.get("output_names", []))
+        exportable = _with_own_projections(module)
+        if dynamic_shapes is None:
+            program = FreeAxes(module, inputs).export(export)
+        else:
+            program = export(dynamic_shapes)
+    name_ports(program.model, given, [source.get("input_names"), source.get("output_names")])
     with draft_of(target) as draft:
         program.save(draft, external_data=False)
+        with draft.open("ab") as file:
+            file.write(_metadata_in(module))
+
+
+def _with_own_projections(module: nn.Module) -> nn.Module:
+    """torch's exporter does not know that its own LSTM may have a projection."""
+    if not any(type(each) is nn.LSTM and each.proj_size for each in module.modules()):
+        return module
+    return accelerate(copy.deepcopy(module, memo_for(module)))
+
+
+def _metadata_in(module: nn.Module) -> bytes:
+    found = {source_of(each).get("metadata") for each in module.modules()} - {None, ""}
+    if len(found) > 1:
+        warnings.warn(
+            "onnxrnn.to_onnx: the module holds models whose metadata differ, so the file has none",
+            stacklevel=3,
+        )
+    return as_addendum(found.pop()) if len(found) == 1 else b""
 
 
 def _sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:

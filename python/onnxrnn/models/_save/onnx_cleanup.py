@@ -5,7 +5,6 @@ would be a risk for no gain, as runtimes optimise a graph when they load it.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -18,8 +17,7 @@ from ...importers._node import OP_TYPES
 _REARRANGEMENTS = ("Cast", "Concat", "Gather", "Reshape", "Slice", "Sub", "Transpose", "Unsqueeze")
 
 
-def clean_up(model: ir.Model, input_names: list[str], output_names: list[str]) -> None:
-    """Each list of names is used only if it is complete."""
+def clean_up(model: ir.Model) -> None:
     passes.InlinePass()(model)
     passes.NameFixPass()(model)  # a weight may have a name that the exporter also made up
     passes.RemoveUnusedNodesPass()(model)
@@ -39,8 +37,26 @@ def clean_up(model: ir.Model, input_names: list[str], output_names: list[str]) -
         passes.ClearMetadataAndDocStringPass(),  # it holds source paths
     ):
         tidy(model)
-    _rename(model.graph.inputs, input_names)
-    _rename(model.graph.outputs, output_names)
+
+
+def name_ports(model: ir.Model, given: list[list[str] | None], own: list[list[str] | None]) -> None:
+    """Each holds the inputs' names, then the outputs'. The module's own count if they fit."""
+    sides = {"input": model.graph.inputs, "output": model.graph.outputs}
+    for (side, ports), names, inherited in zip(sides.items(), given, own, strict=True):
+        if names is not None and len(names) != len(ports):
+            raise ValueError(
+                f"{side}_names must have a name for each of the {len(ports)} {side} tensors, "
+                f"got {len(names)}"
+            )
+        if len(chosen := names or inherited or ()) == len(ports):
+            for port, name in zip(ports, chosen, strict=True):
+                port.name = name
+    shared = {x.name for x in model.graph.inputs} & {x.name for x in model.graph.outputs}
+    if shared and any(given):
+        raise ValueError(
+            f"input_names and output_names must name each port apart, got {sorted(shared)!a} for "
+            "both an input and an output"
+        )
     passes.NameFixPass()(model)  # where names clash, inner values give way
 
 
@@ -78,9 +94,3 @@ def _should_fold(node: ir.Node) -> bool | None:
     shape = node.outputs[0].shape
     is_small = shape is not None and shape.is_static() and math.prod(shape.numpy()) <= 2**13
     return None if is_small else False
-
-
-def _rename(values: Sequence[ir.Value], names: list[str]) -> None:
-    if len(names) == len(values):
-        for value, name in zip(values, names, strict=True):
-            value.name = name

@@ -1,7 +1,7 @@
 """Walks an ONNX graph, folding what is constant and writing FX nodes for the rest."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,9 @@ from .._graph.operation import Operation
 from .._graph.values import INITIAL, Scope, Unknown, Value, dtype_of, initial_of, shape_of
 from .._read.graphs import RANDOM_OPERATORS, domain_of, name_of_operator, nodes_in_order, walk
 from .._read.names import describe
+from .._read.outputs import ABSENT
 from .._read.quantised import RUNTIME_OPERATORS, WEIGHTS
+from .._read.stored import Place
 from .._read.tensors import from_proto, from_sparse_proto
 from . import function_bodies, onnx2fx, size_arithmetic
 from .control_flow import CONTROL_FLOW
@@ -28,7 +30,9 @@ MAX_FOLDED_BYTES = 256 * 2**20  # one constant
 MAX_FOLDED_BYTES_IN_ALL = 2 * 2**30
 _ALWAYS_FOLDED_BYTES = 1024  # shapes and axes must fold however much has been spent
 
-_OWN = frozenset({"Constant", "Shape", "Size", *CONTROL_FLOW, *HANDLERS, *RUNTIME_OPERATORS})
+_OWN = frozenset(
+    {ABSENT, "Constant", "Shape", "Size", *CONTROL_FLOW, *HANDLERS, *RUNTIME_OPERATORS}
+)
 # These sum or square their input on the way to a result that float16 may well hold.
 _WIDENED = frozenset(
     """GlobalLpPool LpNormalization LpPool LRN Mean QuantizeLinear ReduceLogSum ReduceProd
@@ -65,14 +69,16 @@ class _UnsupportedNode(_NodeError, NotImplementedError):
 
 
 class Translator:
-    def __init__(self, opsets: dict[str, int], trainable: bool) -> None:
+    def __init__(self, opsets: dict[str, int], trains: Callable[[str], bool] | None) -> None:
+        """`trains` chooses among the weights by their names."""
         self.opsets = opsets
+        self.values: dict[str, Value] = {}
         self.rank_changing_loops: set[bytes] = set()
-        self._weights = Weights() if trainable else None
+        self._weights = Weights(lambda x: trains(self.name_of(x))) if trains else None
         self._inference = TypeInference(opsets)
         self._importer = onnx2fx.Importer(opsets)
         self._names: dict[int, tuple[str, Tensor]] = {}  # holding the tensor keeps its id its own
-        self._stored: set[int] = set()
+        self._stored: dict[int, Place | None] = {}
         self._folded_bytes = 0
 
     def translate_model(
@@ -98,9 +104,10 @@ class Translator:
         """Adds the graph to the builder, and returns its outputs."""
         scope: Scope = ChainMap() if outer is None else outer.new_child()
         for tensor in graph.initializer:
-            self._store(scope, tensor.name, from_proto(tensor))
+            self._store(scope, tensor.name, from_proto(tensor), tensor)
         for sparse in graph.sparse_initializer:
-            self._store(scope, sparse.values.name, from_sparse_proto(sparse, MAX_FOLDED_BYTES))
+            dense = from_sparse_proto(sparse, MAX_FOLDED_BYTES)
+            self._store(scope, sparse.values.name, dense, sparse)
         for name, value in inputs.items():
             self._bind(scope, name, value)
         for node in nodes_in_order(join_lists_in_loops(graph)):
@@ -118,9 +125,16 @@ class Translator:
         return self._weights.trained(b, value) if self._weights else value
 
     def name_of(self, tensor: Tensor) -> str:
+        return self._names.get(id(self._origin(tensor)), ("constant",))[0]
+
+    def place_of(self, tensor: Tensor) -> Place | None:
+        """Where the model stores it, unless it was computed."""
+        return self._stored.get(id(self._origin(tensor)))
+
+    def _origin(self, tensor: Tensor) -> Tensor:
         if self._weights and isinstance(tensor, nn.Parameter):
-            tensor = self._weights.origin(tensor)
-        return self._names.get(id(tensor), ("constant",))[0]
+            return self._weights.origin(tensor)
+        return tensor
 
     def quantised_weights(self) -> list[str]:
         """Those that stay integers in training."""
@@ -132,13 +146,13 @@ class Translator:
         return id(tensor) in self._stored
 
     def _bind(self, scope: Scope, name: str, value: Value) -> None:
-        scope[name] = value
+        scope[name] = self.values[name] = value
         if isinstance(value, Tensor):
             self._names.setdefault(id(value), (name, value))
 
-    def _store(self, scope: Scope, name: str, tensor: Tensor) -> None:
+    def _store(self, scope: Scope, name: str, tensor: Tensor, place: Place | None) -> None:
         self._bind(scope, name, tensor)
-        self._stored.add(id(tensor))
+        self._stored[id(tensor)] = place
         if self._weights:
             self._weights.note_stored(tensor)
 
@@ -147,8 +161,13 @@ class Translator:
         op = Operation(node, self.opsets[""], inputs, trainable=self._weights is not None)
         is_standard = domain_of(node) == ""
         if is_standard and op.type == "Constant":
-            self._store(scope, node.output[0], _read_constant(op))
+            self._store(scope, node.output[0], *_read_constant(op))
             return
+        if name_of_operator(node) == ABSENT:
+            raise _InvalidNode(
+                f"outputs names {node.output[0]!a}, which only one branch of an If computes: "
+                "choose that branch with constants= or input_shapes="
+            )
         if self._weights:
             op = replace(op, inputs=self._weights.inputs_for(b, node, inputs))
         if is_standard and op.type in CONTROL_FLOW:
@@ -158,7 +177,7 @@ class Translator:
             self._track_initial_values(b, op, results)
         if self._weights and name_of_operator(node) == WEIGHTS and isinstance(results[0], Tensor):
             results = [self._weights.dequantised(inputs[0], results[0])]
-            self._store(ChainMap(), node.input[0], results[0])  # the parameter takes that name
+            self._store(ChainMap(), node.input[0], results[0], None)  # to take that name
         for position, name in enumerate(node.output):
             if name:
                 self._bind(scope, name, results[position])
@@ -254,13 +273,14 @@ def _naming(node: NodeProto, error: Exception) -> str:
     return message if message.startswith(f"{node.op_type} node") else f"{describe(node)}: {message}"
 
 
-def _read_constant(op: Operation) -> Tensor:
+def _read_constant(op: Operation) -> tuple[Tensor, Place]:
     (name,) = (attribute.name for attribute in op.node.attribute)
     value = op.attribute(name)
     if name == "value":
-        return from_proto(value)
+        return from_proto(value), value
     if name == "sparse_value":
-        return from_sparse_proto(value, MAX_FOLDED_BYTES)
+        return from_sparse_proto(value, MAX_FOLDED_BYTES), value
     if name not in ("value_int", "value_ints", "value_float", "value_floats"):
         raise NotImplementedError(f"constants given by {name!a} are not supported")
-    return torch.tensor(value, dtype=torch.float32 if "float" in name else torch.int64)
+    dtype = torch.float32 if "float" in name else torch.int64
+    return torch.tensor(value, dtype=dtype), op.node.attribute[0]

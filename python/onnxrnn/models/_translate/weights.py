@@ -1,5 +1,6 @@
 """Decides which of a model's constants are weights to train."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,7 +38,8 @@ _LAYERS = frozenset(
 class Weights:
     """Gives each stored weight one parameter, however many nodes and subgraphs use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_chosen: Callable[[Tensor], bool]) -> None:
+        self._is_chosen = is_chosen
         self._stored: dict[int, Tensor] = {}
         self._parameters: dict[int, nn.Parameter] = {}
         self._origins: dict[int, Tensor] = {}
@@ -55,7 +57,7 @@ class Weights:
         return next((each for each in known if torch.equal(each, floats)), floats)
 
     def integers(self) -> list[Tensor]:
-        return list(self._integers.values())
+        return list(filter(self._is_chosen, self._integers.values()))
 
     def origin(self, parameter: Tensor) -> Tensor:
         return self._origins[id(parameter)]
@@ -86,6 +88,8 @@ class Weights:
         if tensor is None or tensor.numel() < (1 if even_if_single else 2):
             return value
         if id(tensor) not in self._parameters:
+            if not self._is_chosen(tensor):
+                return value
             self._parameters[id(tensor)] = nn.Parameter(tensor.clone())
             self._origins[id(self._parameters[id(tensor)])] = tensor
         return b.localize(self._parameters[id(tensor)])

@@ -7,7 +7,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .._modes import in_eval_mode
+from .._read.graphs import walk
 from .._read.loading import Model, load_model
+from .._read.outputs import with_outputs
 from .._read.signature import Constants, InputShapes, Signature, as_input, source_of
 from .comparison import compare
 from .reference import Reference
@@ -23,6 +25,7 @@ def verify(
     *,
     constants: Constants | None = None,
     input_shapes: InputShapes | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> Report:
     """Run a module and ONNX Runtime on the same inputs, and compare each output.
 
@@ -31,7 +34,7 @@ def verify(
         module: What was made from it: a module, a `ScriptModule` or an exported program.
         inputs: The module's arguments, in order or by name. By default they are random, with two
             sizes of each free axis.
-        constants, input_shapes: What was passed to `convert`. Modules from `convert` and
+        constants, input_shapes, outputs: What was passed to `convert`. Modules from `convert` and
             `to_torchscript` remember these.
 
     Returns:
@@ -56,6 +59,12 @@ def verify(
     if input_shapes is None:
         shapes = remembered.get("input_shapes", {})
         input_shapes = {k: v for k, v in shapes.items() if k in names and k not in constants}
+    if outputs is None and (chosen := remembered.get("outputs")):
+        # Such a file has the chosen outputs already, perhaps by other names.
+        values = {name for node in walk(proto.graph.node) for name in node.output}
+        outputs = None if values.isdisjoint(chosen) else chosen
+    if outputs is not None:
+        model = proto = with_outputs(proto, outputs, for_runtime=True)
     signature = Signature.read(proto.graph, constants, input_shapes)
     reference, notes = Reference(model, signature, Traits.read(proto.graph)), []
     if inputs is None:

@@ -1,0 +1,59 @@
+"""Changes a model's tensors, and saves it."""
+
+import uuid
+from pathlib import Path
+
+from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, numpy_helper
+from onnx.external_data_helper import set_external_data
+from torch import Tensor
+
+from .._read.stored import Place
+from .._read.tensors import to_numpy
+from .._save.files import draft_of
+
+_ALIGNMENT = 4096  # so that a runtime can map large tensors
+
+
+def put(place: Place, values: Tensor) -> None:
+    if isinstance(place, AttributeProto):
+        place.floats[:] = values.tolist()
+    elif isinstance(place, SparseTensorProto):
+        indices = values.flatten().nonzero().flatten()
+        put(place.values, values.flatten()[indices])
+        put(place.indices, indices)
+    else:
+        for field in ("float_data", "double_data", "int32_data", "int64_data", "uint64_data"):
+            place.ClearField(field)  # type: ignore[arg-type]
+        place.dims[:] = values.shape
+        place.raw_data = numpy_helper.from_array(to_numpy(values)).raw_data
+
+
+def save(
+    model: ModelProto, external: list[tuple[TensorProto, Path]], target: Path, is_source: bool
+) -> None:
+    """Whenever it is cut short, `target` and the data that it names belong together."""
+    data, sources = target.with_name(f"{target.name}.data"), {path for _, path in external}
+    while not is_source and data.resolve() in sources:  # as after the source was renamed
+        data = data.with_suffix(".new.data")
+    contents = [(tensor, tensor.raw_data) for tensor, _ in external]
+    if not (contents and data.exists()):
+        return _write(model, contents, target, data.name)
+    interim = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.data")
+    _write(model, contents, target, interim.name)
+    _write(model, contents, target, data.name)
+    interim.unlink()
+
+
+def _write(
+    model: ModelProto, contents: list[tuple[TensorProto, bytes]], target: Path, data: str
+) -> None:
+    with draft_of(target) as draft:
+        if contents:
+            with draft.with_name(data).open("wb") as file:
+                for tensor, content in contents:
+                    file.write(bytes(-file.tell() % _ALIGNMENT * (len(content) >= _ALIGNMENT)))
+                    tensor.raw_data = b""
+                    set_external_data(tensor, data, file.tell(), len(content))
+                    tensor.ClearField("raw_data")
+                    file.write(content)
+        draft.write_bytes(model.SerializeToString())
