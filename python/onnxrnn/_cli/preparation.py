@@ -28,17 +28,17 @@ class Prepared:
 
 def prepare(options: Namespace, wants_reference: bool = True, **settings: Any) -> Prepared:
     """`settings` are the reference's."""
-    model, source = load_model(options.model), options.model
+    model = whole = load_model(source := options.model)
+    if options.outputs:
+        model = source = with_outputs(whole, options.outputs, for_runtime=True)
+    signature = Signature.read(model.graph, options.constants, options.shapes)
     with step(f"Converting {options.model.name}"):
         module = unfrozen = convert(
-            model, constants=options.constants, input_shapes=options.shapes, outputs=options.outputs
+            whole, constants=options.constants, input_shapes=options.shapes, outputs=options.outputs
         )
         if options.freeze:
             module = freeze(module, weights=getattr(torch, options.freeze))
 
-    if options.outputs:
-        model = source = with_outputs(model, options.outputs, for_runtime=True)
-    signature = Signature.read(model.graph, options.constants, options.shapes)
     reference, why_not = None, "--no-verify was given"
     if wants_reference:
         try:

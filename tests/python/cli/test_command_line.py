@@ -135,8 +135,8 @@ def test_a_result_that_differs_is_not_written(command, tmp_path, monkeypatch):
 
 
 def test_an_interrupted_write_leaves_nothing(command, tmp_path, monkeypatch):
-    def interrupt(path):
-        assert path.exists()
+    def interrupt(file):
+        assert file.read(1)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(torch.export, "load", interrupt)

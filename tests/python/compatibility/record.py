@@ -4,6 +4,7 @@ It adds new names and arguments to snapshots/, and makes the files that saved/<v
 those with the oldest supported torch: a newer one reads its files, but not the other way round.
 """
 
+import copy
 import io
 import re
 import subprocess
@@ -80,7 +81,7 @@ def record_files(case, folder):
     torch.save(calls, folder / "calls.pth")
     torch.save(module.state_dict(), folder / "state_dict.pth")
     if case not in CONVERSIONS:
-        write_torchscript(module, example, folder / "script.pt")
+        write_torchscript(copy.deepcopy(module), example, folder / "script.pt")
         write_program(module, example, folder / "program.pt2")
     if case == "frozen_convolutions":  # which calls each of the library's C functions
         write_package(module, example, folder / "package.pt2")

@@ -247,6 +247,37 @@ class CellsAndBreaks(torch.nn.Module):
         return [c, self.gru(x[0], h), self.rnn(x[0], h), y]
 
 
+_ONE_FRAME = """
+<ir_version: 10, opset_import: ["" : 18]>
+frame (float[N, 3] x, float[1, N, 4] h, float[N, 3] before, float[N, 3] level)
+    => (y, next_h, next_before, next_level) {
+    next_before = Identity(x)
+    change = Sub(x, before)
+    next_level = Max(level, change)
+    first = Constant<value_ints = [0]>()
+    step = Unsqueeze(next_level, first)
+    y, next_h = GRU<hidden_size = 4>(step, W, R, "", "", h)
+}
+"""
+
+
+class WholeRecording(torch.nn.Module):
+    """A delay line, a cycle and a recurrent node, on the first sequence."""
+
+    def __init__(self):
+        super().__init__()
+        model = _with_weights(_ONE_FRAME, {"W": (1, 3 * H, I), "R": (1, 3 * H, H)})
+        module = onnxrnn.convert(model, input_shapes=_FRAME_SHAPES, trainable=True)
+        states = {name: f"next_{name}" for name in ("h", "before", "level")}
+        self.whole = onnxrnn.over_time(module, states)
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> list[torch.Tensor]:
+        zeros = x.new_zeros(1, 3)
+        return list(self.whole(x[:, :1], x.new_zeros(1, 1, 4), zeros, zeros + 0.1))
+
+
+_FRAME_SHAPES = {"x": (1, I), "h": (1, 1, H), "before": (1, I), "level": (1, I)}
+
 CASES = {
     "operators": Operators,
     "layers": Layers,
@@ -258,5 +289,6 @@ CASES = {
     "frozen_convolutions": frozen_convolutions,
     "int8": Int8,
     "cells_and_breaks": CellsAndBreaks,
+    "over_time": WholeRecording,
     "frozen_cells": lambda: onnxrnn.freeze(CellsAndBreaks()),
 }

@@ -30,11 +30,12 @@ class Plans:
         module = self._module
         has_hooks = bool(module._forward_hooks or module._forward_pre_hooks)
         key = forms, has_hooks, module.code
-        if (plan := self._made.pop(key, None)) is None:
+        if (plan := self._made.get(key)) is None:
             # A new thread is free of the caller's modes, tracers and transforms.
             with ThreadPoolExecutor(1) as pool, warnings.catch_warnings(action="ignore"):
                 plan = pool.submit(self._make, forms, has_hooks).result()
-        self._made = dict([*self._made.items(), (key, plan)][-_MOST_PLANS:])
+        others = [each for each in self._made.items() if each[0] != key]
+        self._made = dict([*others, (key, plan)][-_MOST_PLANS:])
         self.latest = forms
         return plan
 

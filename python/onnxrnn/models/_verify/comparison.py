@@ -48,14 +48,16 @@ def compare(
             problem = f"the module failed: {type(error).__name__}: {_gist(error)}"
             comparisons += [Comparison(name, shapes, math.inf, 0, problem) for name in expected]
             continue
-        nudged = functools.cache(functools.partial(list, _nudged_runs(reference, inputs)))
+        nudged = functools.cache(functools.partial(_listed_runs, reference, inputs))
         truth = reference.in_float(inputs)
         for (name, theirs), ours in zip(expected.items(), results, strict=True):
+            halves = traits.half_types.get(name, set())
+            runs = functools.partial(nudged, max((torch.finfo(x).eps for x in halves), default=0))
             if name in traits.random_outputs:
-                comparisons.append(_compare_random(name, shapes, ours, theirs, nudged))
+                comparisons.append(_compare_random(name, shapes, ours, theirs, runs))
                 continue
             largest, tolerance, problem = _measure(ours, theirs)
-            narrow = storage | traits.half_types.get(name, set())
+            narrow = storage | halves
             if tolerance:
                 tolerance = max(
                     tolerance, least_tolerance, *(_HALF_TOLERANCES.get(x, 0) for x in narrow)
@@ -67,7 +69,7 @@ def compare(
             elif not problem and not each and torch.int8 in storage:
                 each = judge(each, ours, theirs, None)
             elif each.tolerance < each.error < math.inf:
-                each = _allow_for_rounding(each, ours, theirs, [run[name] for run in nudged()])
+                each = _allow_for_rounding(each, ours, theirs, [run[name] for run in runs()])
             comparisons.append(each)
     return comparisons
 
@@ -183,17 +185,21 @@ def _errors(ours: Any, theirs: Any) -> Tensor:
     return errors.masked_fill((ours == expected) | (ours.isnan() & expected.isnan()), 0)
 
 
+def _listed_runs(reference: Reference, inputs: Inputs, least_step: float) -> list[dict[str, Any]]:
+    return list(_nudged_runs(reference, inputs, least_step))
+
+
 def _nudged_runs(
-    reference: Reference, inputs: Inputs, least_step: float = 0
+    reference: Reference, inputs: Inputs, least_step: float
 ) -> Iterator[dict[str, Any]]:
-    """ONNX Runtime's results when the inputs change in the last bit that the model keeps."""
+    """ONNX Runtime's results when the inputs change in their last bit, or by `least_step`."""
     generator = torch.Generator().manual_seed(0)
 
     def nudge(x: Tensor) -> Tensor:
         if not x.is_floating_point():
             return x
-        step = max(torch.finfo(dtype).eps for dtype in (x.dtype, *reference.traits.all_half_types))
-        return x * (1 + max(step, least_step) * torch.randn(x.shape, generator=generator).to(x))
+        step = max(torch.finfo(x.dtype).eps, least_step)
+        return x * (1 + step * torch.randn(x.shape, generator=generator).to(x))
 
     for _ in range(_NUDGES):
         yield reference({name: nudge(x) for name, x in inputs.items()})

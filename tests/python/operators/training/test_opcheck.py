@@ -8,6 +8,7 @@ from support.cases import DEVICES, ONE_FOR_EACH_OP, each_trainable_op, make_case
 from support.gradients import assert_near, expected_gradients, seed_for
 
 each_device = pytest.mark.parametrize("device", DEVICES)
+CELLS = {"nn_lstm_cell": 4, "nn_gru_cell": 3, "nn_rnn_cell": 1}  # with their gates
 
 
 def overload(name):
@@ -31,9 +32,10 @@ def assert_passes(*call):
 
 
 def test_every_operator_is_covered_here():
-    layers = {make_case(name).op for name in ONE_FOR_EACH_OP}
+    layers = {make_case(name).op for name in ONE_FOR_EACH_OP} | set(CELLS)
     others = {"inference_lstm", "_checked_lengths", "_force_route", "_check_packed"}
     others |= {"_packed_lstm", "_packed_rnn"}  # test_prepack.py checks these
+    others |= {"_pack_feedforward", "_packed_feedforward"}  # test_feedforward.py
     others |= {f"_pack_{prefix}{op}" for prefix in ("", "nn_") for op in ("lstm", "gru", "rnn")}
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("onnxrnn::")}
     covered = {*layers, *(f"_{layer}_backward" for layer in layers), *others}
@@ -69,6 +71,14 @@ def test_a_backward_operator_that_is_itself_differentiated():
 def test_inference_lstm(device):
     case = make_case("inference_lstm")
     assert_passes(case.operator, *case.split_arguments(case.tensors(device=device)))
+
+
+@pytest.mark.parametrize(("name", "gates"), CELLS.items())
+def test_cells(name, gates):
+    states = [(2, 5)] * (1 + (gates == 4))
+    shapes = [(2, 3), *states, (gates * 5, 3), (gates * 5, 5), (gates * 5,), (gates * 5,)]
+    tensors = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    assert_passes(overload(name), (*tensors, *["tanh"] * (gates == 1)))
 
 
 def test_private_helpers():

@@ -108,6 +108,19 @@ def test_vmap_over_each_input_and_over_all(name):
         assert_near([y[1] for y in found], second.run(torch.float64))
 
 
+@each_trainable_op
+def test_vmap_stays_on_the_fused_kernels(name):
+    case = make_case(name)
+    key = next(iter(case.inputs))
+    streams = torch.stack([case.inputs[key], -case.inputs[key]]).requires_grad_()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = func.vmap(case.function_of([key], case.inputs))(streams)
+        (gradient,) = torch.autograd.grad(loss_of([y[0] for y in found]), streams)
+    assert {"aten::sigmoid", "aten::tanh", "aten::mm"}.isdisjoint(x.name for x in profile.events())
+    assert_near([gradient[0]], [gradients(case, torch.float64, needed=[key])[key]])
+    assert not gradient[1].any()
+
+
 @each_trainable
 def test_per_sample_gradients(name):
     case = make_case(name, 5, 4)
