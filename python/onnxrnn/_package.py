@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from onnxrnn._heap import keep_freed_memory
 from onnxrnn._library import minor_version
 
 VERSION = 1
@@ -67,9 +68,7 @@ class Package:
         )
         self._returns_one, self._returns_flat = self._results.is_leaf(), _is_flat(self._results)
         self._accepted: Any = None
-        # glibc keeps as much free memory as twice the largest block that it has freed, up to this.
-        # Otherwise it may return a model's buffers after each call, and fault them in again.
-        torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+        keep_freed_memory()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or not self._is_flat:

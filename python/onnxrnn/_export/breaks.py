@@ -110,6 +110,5 @@ def _step(op_type: str, count: int, weights: list[str], attributes: dict[str, An
         [*states, *weights, "x", "reset", "live"],
         [*(f"{s}_after" for s in (*states, *weights)), "y"],
     )
-    return helper.make_graph(
-        nodes, "step", *([*map(helper.make_empty_tensor_value_info, names)] for names in ports)
-    )
+    given, made = ([*map(helper.make_empty_tensor_value_info, names)] for names in ports)
+    return helper.make_graph(nodes, "step", given, made)

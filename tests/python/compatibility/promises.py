@@ -120,7 +120,9 @@ KINDS = {
 
 
 def recorded(kind):
-    return (SNAPSHOTS / f"{kind}.txt").read_text().splitlines()
+    """The lines of every version."""
+    paths = SNAPSHOTS.glob(f"*/{kind}.txt")
+    return sorted({line for path in paths for line in path.read_text().splitlines()})
 
 
 def breaks(old_lines, new_lines, keeps):

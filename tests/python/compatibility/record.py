@@ -1,6 +1,6 @@
 """Records what this version promises. From tests/python: python -m compatibility.record
 
-It adds new names and arguments to snapshots/, and makes the files that saved/<version> lacks. Make
+It writes snapshots/<version>, and makes the files that saved/<version> lacks. Make
 those with the oldest supported torch: a newer one reads its files, but not the other way round.
 """
 
@@ -19,10 +19,10 @@ from compatibility.saved_conversions import CONVERSIONS
 
 
 def record_snapshots():
-    promises.SNAPSHOTS.mkdir(exist_ok=True)
+    (folder := promises.SNAPSHOTS / onnxrnn.__version__).mkdir(exist_ok=True)
     for kind, (current, keeps) in promises.KINDS.items():
-        path, lines = promises.SNAPSHOTS / f"{kind}.txt", sorted(current())
-        if path.exists() and (broken := promises.breaks(promises.recorded(kind), lines, keeps)):
+        path, lines = folder / f"{kind}.txt", sorted(current())
+        if broken := promises.breaks(promises.recorded(kind), lines, keeps):
             sys.exit("\n".join([f"These {kind} are broken, and were not recorded:", *broken]))
         path.write_text("".join(f"{line}\n" for line in lines))
 

@@ -85,7 +85,7 @@ class _Packer:
         if (layer := match.layer.pack(self._weights, channels_last)) is None:
             return
         self.has_channels_last |= channels_last
-        layer = self._made.setdefault(hashlib.sha256(layer.packed.numpy()).digest(), layer)
+        layer = self._made.setdefault(hashlib.sha256(layer.packed.numpy().data).digest(), layer)
         for reader in match.size_readers:
             reader.update_arg(0, node)
         if match.last is not node:

@@ -21,7 +21,8 @@ _WALKS = {"children", "modules", "named_children", "named_modules", "_modules", 
 
 def pack_layers(model: nn.Module, weights: torch.dtype) -> None:
     """In place. A layer stays as it is if the code above it may do more than call it."""
-    uses_of, kept = functools.cache(_uses_of), set()
+    uses_of: Any = functools.cache(_uses_of)
+    kept: set[Any] = set()
     for owner in model.modules():
         uses = uses_of(type(owner))
         is_walked = (

@@ -179,7 +179,8 @@ class Reading:
         return _columns(self._of(whole), first, first + self._values[node].shape[-1])
 
     def _product(self, node: Any) -> Sum | None:
-        x, weight, bias = (*node.args, None)[:3]
+        x, weight, *rest = node.args
+        bias = rest[0] if rest else None
         if not self._call.is_invariant(weight) or self._values[weight].dim() != 2:
             return None
         width = self._values[node].shape[-1]

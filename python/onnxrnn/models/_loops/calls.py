@@ -100,7 +100,7 @@ class LoopCall:
             return node.args[0] if node.args[1] == 0 and self.counter(node.args[2]) == 0 else None
         return None
 
-    def read_results(self) -> list[fx.Node]:
+    def read_results(self) -> list[Any]:
         return [user for user in self.node.users if user.target is operator.getitem]
 
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,10 +62,11 @@ def _calls(call: LoopCall, reading: Reading, following: dict[int, Sum], h: int) 
         return
     node = result.source[0]
     given = {name: x for name, x in zip(_INPUTS, node.args, strict=False) if x is not None}
-    item, *states = (
+    atoms: list[Any] = [
         only_atom(reading.sums[given.pop(name)]) if name in given else None
         for name in ("X", "initial_h", "initial_c")
-    )
+    ]
+    item, *states = atoms
     expected = {_state(h): 1} | {
         _state(c): 2 for c in following if only_atom(following[c]) == Atom("call", (node, 2))
     }
@@ -130,7 +131,7 @@ def _cell(
     op: str,
     states: list[int],
     activations: list[Activated],
-    gates: list[tuple[Sum, Sum | None]],
+    gates: Sequence[tuple[Sum, Sum | None]],
     after_reset: Sum | None = None,
 ) -> Iterator[Cell]:
     """Each gate is its sum, and the operand of its product with R, unless `after_reset` has it."""
@@ -138,7 +139,7 @@ def _cell(
     recurrent = gates if after_reset is None else [*gates[:2], (after_reset, gates[0][1])]
     items = {x.operand for product, _ in sums[0] for x in product if isinstance(x, Weight)}
     items -= {None, gates[0][1]}
-    item = only_atom(x := items.pop()) if len(items) == 1 else None  # type: ignore[arg-type]
+    item: Any = only_atom(x := items.pop()) if len(items) == 1 else None  # type: ignore[arg-type]
     if getattr(item, "kind", "") != "item" or any(each.name == "AtMost" for each in activations):
         return
     apart = [] if after_reset is None else [(after_reset, {gates[0][1]})]

@@ -49,7 +49,8 @@ def count_steps(call: LoopCall) -> bool:
     if not counts:
         return False
     fixed = [count for count in counts.values() if isinstance(count, int)]
-    least, *others = [*(n for n in counts.values() if n not in fixed), *sorted(fixed)[:1]]
+    free = [count for count in counts.values() if count not in fixed]
+    least, *others = free + sorted(fixed)[:1]
     for other in others:
         excess = emit(_runtime.maximum, (emit(operator.sub, (least, other)), 0))
         least = emit(operator.sub, (least, excess))

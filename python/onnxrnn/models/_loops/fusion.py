@@ -50,7 +50,8 @@ def fuse(call: LoopCall) -> bool:
         return False
     cell, roles, choices, ranks = match
     tracer = fx.proxy.GraphAppendingTracer(call.node.graph)
-    wrap = functools.partial(fx.map_arg, fn=lambda node: fx.Proxy(node, tracer))
+    proxy: Any = functools.partial(fx.Proxy, tracer=tracer)
+    wrap = functools.partial(fx.map_arg, fn=proxy)
     inputs = _Inputs(
         wrap(call.outer), lambda node: wrap(call.hoisted(node)), wrap(call.node.args[0])
     )
@@ -246,10 +247,8 @@ def _outcomes(
                 if p not in call.scanned and _is_float(call.facts[p])
             ),
         ]
-        for place, only_at_first in itertools.product(fills, (False, True)):
-            sequences["filled", place, only_at_first] = functools.partial(
-                filled, place, only_at_first
-            )
+        for fill, at_first in itertools.product(fills, (False, True)):
+            sequences["filled", fill, at_first] = functools.partial(filled, fill, at_first)
     outcomes = dict(sequences)
     for place in call.carried:
         if place in cell.states:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._heap import keep_freed_memory
 from .operators import Unplannable
 from .planning import Plan, Planner, plain_loop
 from .ports import Ports
@@ -40,6 +41,7 @@ class Plans:
         return plan
 
     def _make(self, forms: Sequence[Form], has_hooks: bool) -> Plan:
+        keep_freed_memory()
         inputs = [torch.ones(shape, dtype=dtype, device=device) for shape, dtype, device in forms]
         if has_hooks:
             return plain_loop(self._module, self._ports, inputs, "it has hooks")

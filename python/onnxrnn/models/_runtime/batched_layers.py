@@ -78,8 +78,8 @@ def _form_of(
     layer = Feedforward.read(
         weight, None, stride, padding, dilation, groups, extra if transposed else None
     )
-    packed = layer and layer.pack(torch.float32, channels_last=True)
-    return packed and packed.form
+    packed = layer.pack(torch.float32, channels_last=True) if layer else None
+    return packed.form if packed else None
 
 
 class ForManyStreams(TorchFunctionMode):
@@ -89,11 +89,13 @@ class ForManyStreams(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function in (torch.conv1d, torch.conv2d) and _is_as_converted(args, 7):
-            return convolve(*args[:6], False, [0] * len(args[3]), args[6])
+            x, weight, bias, stride, pads, dilation, groups = args
+            return convolve(x, weight, bias, stride, pads, dilation, False, [0] * len(pads), groups)
         if function in (torch.conv_transpose1d, torch.conv_transpose2d) and _is_as_converted(
             args, 8
         ):
-            return convolve(*args[:5], args[7], True, args[5], args[6])
+            x, weight, bias, stride, pads, extra, groups, dilation = args
+            return convolve(x, weight, bias, stride, pads, dilation, True, extra, groups)
         if function is torch.slice_scatter and len(args) == 5:  # which vmap makes a scatter
             x, part, axis, start, end = args
             if 0 <= start <= end <= x.size(axis) and x.dtype == part.dtype:

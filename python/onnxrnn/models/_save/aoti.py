@@ -155,9 +155,10 @@ def _manifest(module: nn.Module, program: torch.export.ExportedProgram) -> dict[
         arguments = [f"input_{index}" for index in range(len(examples))]
     source = getattr(module, "onnx_source", "")
     names = json.loads(source or "{}").get("input_names", arguments)
-    leaves = pytree.tree_leaves_with_path(examples)
+    leaves: list[Any] = pytree.tree_leaves_with_path(examples)
     fed = program.graph.find_nodes(op="placeholder")[-len(leaves) :] if leaves else []
-    inputs, free = [], []
+    inputs: list[dict[str, Any]] = []
+    free: list[torch.SymInt] = []
     for (keys, example), node in zip(leaves, fed, strict=True):
         entry: dict[str, Any] = {"name": names[keys[0].idx] + pytree.keystr(keys[1:])}
         if not isinstance(example, Tensor):
@@ -185,8 +186,9 @@ def _conditions_on(sizes: list[torch.SymInt]) -> list[str]:
     """Python expressions, in which the sizes are t0, t1 and so on."""
     if not sizes:
         return []
+    environment: Any = sizes[0].node.shape_env
     with without_assumptions():
-        text = sizes[0].node.shape_env.produce_guards_expression(sizes, ignore_static=False)
+        text = environment.produce_guards_expression(sizes, ignore_static=False)
     if not text:
         return []
     whole = ast.parse(text.replace("L['", "").replace("']", ""), mode="eval").body

@@ -99,7 +99,7 @@ def _with_own_projections(module: nn.Module) -> nn.Module:
 
 
 def _metadata_in(module: nn.Module) -> bytes:
-    found = {source_of(each).get("metadata") for each in module.modules()} - {None, ""}
+    found = {source_of(each).get("metadata", "") for each in module.modules()} - {""}
     if len(found) > 1:
         warnings.warn(
             "onnxrnn.to_onnx: the module holds models whose metadata differ, so the file has none",

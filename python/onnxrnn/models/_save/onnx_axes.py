@@ -42,7 +42,8 @@ class FreeAxes:
         if not self._names:
             return export(None)
         if (program := attempt(self._names)) is None:
-            program, free = export(None), []
+            program = export(None)
+            free: list[Axis] = []
             # Axes that must be equal can only be free together.
             for size in sorted({self._size(axis) for axis in self._names}):
                 more = [*free, *(axis for axis in self._names if self._size(axis) == size)]

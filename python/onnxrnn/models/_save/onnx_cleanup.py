@@ -54,8 +54,8 @@ def name_ports(model: ir.Model, given: list[list[str] | None], own: list[list[st
     shared = {x.name for x in model.graph.inputs} & {x.name for x in model.graph.outputs}
     if shared and any(given):
         raise ValueError(
-            f"input_names and output_names must name each port apart, got {sorted(shared)!a} for "
-            "both an input and an output"
+            f"input_names and output_names must name each port apart, got "
+            f"{sorted(map(str, shared))!a} for both an input and an output"
         )
     passes.NameFixPass()(model)  # where names clash, inner values give way
 

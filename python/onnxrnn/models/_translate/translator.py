@@ -176,8 +176,8 @@ class Translator:
             results = self._compute(b, op)
             self._track_initial_values(b, op, results)
         if self._weights and name_of_operator(node) == WEIGHTS and isinstance(results[0], Tensor):
-            results = [self._weights.dequantised(inputs[0], results[0])]
-            self._store(ChainMap(), node.input[0], results[0], None)  # to take that name
+            results = [floats := self._weights.dequantised(inputs[0], results[0])]
+            self._store(ChainMap(), node.input[0], floats, None)  # to take that name
         for position, name in enumerate(node.output):
             if name:
                 self._bind(scope, name, results[position])
