@@ -141,7 +141,7 @@ void multiply_tile(const Product<float>& product, int64_t row, int64_t vector,
     ONNXRNN_FOR (r, Rows) {
       Floats sum = __builtin_convertvector(bits_as<Ints>(sums[r][v]), Floats);
       sum = fma(splat(-headers[r].sum), zeros, fma(splat(-headers[r].zero), totals, sum));
-      store(c + r * c_row + v * kWidth, sum * scales * headers[r].scale);
+      store(c + r * c_row + v * int64_t{kWidth}, sum * scales * headers[r].scale);
     }
   }
 }
@@ -151,8 +151,8 @@ using Tile = decltype(&multiply_tile<1, 1>);
 template <int Vectors>
 Tile tile_of(int64_t rows) {
   return [&]<int... Row>(std::integer_sequence<int, Row...>) {
-    static constexpr Tile kTiles[]{
-        multiply_tile<Row + 1, Vectors>...};  // NOLINT(*-c-arrays): no call
+    // NOLINTNEXTLINE(*-c-arrays): reading one needs no call
+    static constexpr Tile kTiles[]{multiply_tile<Row + 1, Vectors>...};
     return kTiles[rows - 1];
   }(std::make_integer_sequence<int, kMostRows>{});
 }

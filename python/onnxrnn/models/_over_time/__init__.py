@@ -75,10 +75,13 @@ class OverTime(nn.Module):
     def _run(self, inputs: tuple[Any, ...]) -> Any:
         ports = self._ports
         shapes = zip(ports.frame_shapes(inputs), inputs, strict=True)
-        plan = self._plans.for_frames(tuple((tuple(s), x.dtype, x.device) for s, x in shapes))
+        forms = tuple((tuple(s), x.dtype, x.device) for s, x in shapes)
+        plan = self._plans.for_frames(forms)
         frames, states = ([inputs[i] for i in kind] for kind in (ports.frames, ports.states))
         members = [operator.attrgetter(name)(self.module) for name in plan.members]
-        return ports.in_order(plan.blocks(frames, states, members))
+        results = plan.blocks(frames, states, members)
+        self._plans.latest = forms
+        return ports.in_order(results)
 
     def _known_forms(self) -> tuple[Form, ...] | None:
         """Those of the latest call, or else the model's own if it fixes them."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import fx
 
+from .._runtime.blocks import last_frames
 from .elements import Elements
 from .recording import Value
 from .writing import Writer
@@ -38,7 +39,7 @@ def delayed(
         window, width = table.shape
         rows = frames_of(source)
         if only_last:
-            rows = w.call(torch.ops.aten.slice, rows, 0, -window)
+            rows = w.call(last_frames, rows, window)
         rows = w.take(rows, source.example.numel(), table[-1] - first)
         if window > 1:
             past = w.reshape(gathered(w, elements, table[:-1], initial_of), [-1, width])

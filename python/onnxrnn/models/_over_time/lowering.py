@@ -124,6 +124,12 @@ def _target_of(op: Any) -> Any:
         return convolve
     name = op.overloadpacket.__name__
     function = getattr(torch._C._VariableFunctions, name, None)
-    if op.namespace == "aten" and function and function is getattr(torch, name, None):
+    takes_none = "Tensor?[]" in str(op._schema)  # which torch's functions refuse
+    if (
+        op.namespace == "aten"
+        and not takes_none
+        and function
+        and function is getattr(torch, name, None)
+    ):
         return function
     return op.overloadpacket

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..._heap import keep_freed_memory
 from .operators import Unplannable
@@ -24,11 +25,14 @@ class Plans:
     def __init__(self, module: Any, ports: Ports) -> None:
         self._module, self._ports = module, ports
         self._made: dict[Any, Plan] = {}
-        self._real = _members_of(module)  # while it is exported, the module holds fake ones
+        self._real: dict[str, Tensor] = {}  # while it is exported, the module holds fake ones
+        self._tables: list[tuple[int, int]] = []
+        self._follow_members()
         self.latest: tuple[Form, ...] | None = None
 
     def for_frames(self, forms: tuple[Form, ...]) -> Plan:
         module = self._module
+        self._follow_members()
         has_hooks = bool(module._forward_hooks or module._forward_pre_hooks)
         key = forms, has_hooks, module.code
         if (plan := self._made.get(key)) is None:
@@ -37,8 +41,23 @@ class Plans:
                 plan = pool.submit(self._make, forms, has_hooks).result()
         others = [each for each in self._made.items() if each[0] != key]
         self._made = dict([*others, (key, plan)][-_MOST_PLANS:])
-        self.latest = forms
         return plan
+
+    def _follow_members(self) -> None:
+        """A plan may hold what it read from a table of indices or lengths."""
+        if is_parametrized(self._module):
+            raise ValueError(
+                "module must not be parametrized, as torch cannot copy such an FX graph: call "
+                "torch.nn.utils.parametrize.remove_parametrizations first"
+            )
+        members = _members_of(self._module)
+        if self._real and not all(map(_is_real, members.values())):
+            return
+        integers = (x for x in members.values() if not x.is_floating_point())
+        tables = [(id(x), 0 if x.is_inference() else x._version) for x in integers]
+        if tables != self._tables:
+            self._made = {}
+        self._real, self._tables = members, tables
 
     def _make(self, forms: Sequence[Form], has_hooks: bool) -> Plan:
         keep_freed_memory()
@@ -73,6 +92,11 @@ class Plans:
             )
             if given != made:
                 raise self._ports.mismatch(i, given, made)
+
+
+def _is_real(x: Tensor) -> bool:
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return type(x) in (Tensor, nn.Parameter) and not is_wrapped
 
 
 def _members_of(module: nn.Module) -> dict[str, Tensor]:

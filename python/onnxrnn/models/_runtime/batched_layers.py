@@ -27,26 +27,33 @@ def convolve(
     """torch.convolution, whose set-up takes longer than packing a small layer anew."""
     if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only a whole condition
         if not torch.compiler.is_compiling():
-            if (
-                groups == 1
-                and not any(padding)
-                and not transposed
-                and _is_one_window(x, weight, dilation)
-            ):
-                y = torch.nn.functional.linear(x.flatten(1), weight.flatten(1), bias)
-                return y.reshape(*y.shape, *[1] * (x.dim() - 2))
-            lists = map(tuple, (weight.shape, stride, padding, dilation, output_padding))
-            if _may_pack(x, weight, bias) and (form := _form_of(*lists, transposed, groups)):
-                if transposed:
-                    weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-                bias = weight.new_zeros(len(weight)) if bias is None else bias.contiguous()
-                packed = _pack(
-                    torch.float32, weight.contiguous(), bias, bias, [], form, "none", 0, 0
-                )
-                return _shortcuts.packed_feedforward(x, packed, form)
+            return _eagerly(
+                x, weight, bias, stride, padding, dilation, transposed, output_padding, groups
+            )
     return torch.convolution(
         x, weight, bias, stride, padding, dilation, transposed, output_padding, groups
     )
+
+
+def _eagerly(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    stride, padding, dilation, transposed, output_padding, groups = settings
+    if groups == 1 and not any(padding) and not transposed and _is_one_window(x, weight, dilation):
+        y = torch.nn.functional.linear(x.flatten(1), weight.flatten(1), bias)
+        return y.reshape(*y.shape, *[1] * (x.dim() - 2))
+    if x.is_cpu and torch.is_autocast_enabled("cpu"):  # which passes over torch.convolution
+        axes = x.dim() - 2
+        if transposed:
+            function = getattr(torch, f"conv_transpose{axes}d")
+            return function(x, weight, bias, stride, padding, output_padding, groups, dilation)
+        return getattr(torch, f"conv{axes}d")(x, weight, bias, stride, padding, dilation, groups)
+    lists = map(tuple, (weight.shape, stride, padding, dilation, output_padding))
+    if _may_pack(x, weight, bias) and (form := _form_of(*lists, transposed, groups)):
+        if transposed:
+            weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+        bias = weight.new_zeros(len(weight)) if bias is None else bias.contiguous()
+        packed = _pack(torch.float32, weight.contiguous(), bias, bias, [], form, "none", 0, 0)
+        return _shortcuts.packed_feedforward(x, packed, form)
+    return torch.convolution(x, weight, bias, *settings)
 
 
 def _is_one_window(x: Tensor, weight: Tensor, dilation: list[int]) -> bool:
@@ -66,7 +73,7 @@ def _may_pack(x: Tensor, *weights: Tensor | None) -> bool:
             if each is not None
         )
         and torch.autograd.forward_ad._current_level < 0
-        and not (torch.is_autocast_enabled("cpu") or torch.jit.is_tracing())
+        and not torch.jit.is_tracing()
     )
 
 

@@ -50,6 +50,14 @@ class Blocks(nn.Module):
         return [each[0] if len(each) == 1 else torch.cat(each) for each in parts] + states
 
 
+def last_frames(x: Tensor, count: int) -> Tensor:
+    """Compilers get all for a count above 1, as they cannot reason about the lesser size."""
+    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only a whole condition
+        if count > 1 and torch.compiler.is_compiling():
+            return x
+    return x[-count:]
+
+
 def _one_frame(x: Tensor) -> Tensor:
     return x.new_ones([1] + list(x.shape[1:]))  # noqa: RUF005  TorchScript has no *
 

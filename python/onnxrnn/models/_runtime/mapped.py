@@ -36,7 +36,24 @@ def agreed(x: Tensor, what: str) -> Tensor:
 def choose_for_each(node: Any, condition: Tensor, operands: list[Tensor]) -> list[Tensor]:
     if (value := common(condition)) is not None:
         return node.forward(bool(value), operands)
-    pairs = list(zip(node.then_branch(operands), node.else_branch(operands), strict=True))
+    holds = condition.reshape([])
+    results = (
+        branch([_fit_for_branch(x, takes) for x in operands])
+        for branch, takes in ((node.then_branch, holds), (node.else_branch, ~holds))
+    )
+    pairs = list(zip(*results, strict=True))
     if any(a.shape != b.shape for a, b in pairs):
         agreed(condition, f"the condition of {node.label}, whose results differ in shape,")
-    return [torch.where(condition.reshape([]), a, b) for a, b in pairs]
+    return [torch.where(holds, a, b) for a, b in pairs]
+
+
+def _fit_for_branch(x: Tensor, takes: Tensor) -> Tensor:
+    """The other streams borrow from one that takes it. Their own values might raise there, or
+    make gradients NaN."""
+    level, takers = _functorch.maybe_get_level(takes), _functorch.get_unwrapped(takes)
+    if not is_mapped(x) or _functorch.maybe_get_level(x) != level or is_mapped(takers):
+        return x
+    streams = _functorch.get_unwrapped(x).detach()
+    return torch.where(
+        takes, x, streams.select(_functorch.maybe_get_bdim(x), int(takers.int().argmax()))
+    )

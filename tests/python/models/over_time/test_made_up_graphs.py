@@ -205,6 +205,65 @@ def test_hooks_and_later_changes_count():
     assert_near(whole(*inputs), looped(module, module, {"s": "new"}, inputs))
 
 
+def test_a_stream_gets_no_nan_from_a_branch_that_it_does_not_take():
+    module = small("""above = Greater(sum, zero)
+        new = If(above) <then_branch = a () => (a) { a = Sqrt(x) },
+                         else_branch = b () => (b) { b = Neg(x) }>""")
+    x = torch.tensor([[-1.0, -4], [1, 4]], requires_grad=True)
+    (gradient,) = torch.autograd.grad(torch.vmap(module)(x, x.detach())[1].sum(), x)
+    assert_near(gradient, torch.tensor([[-1, -1], [0.5, 0.25]]))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_indices_that_are_loaded_later_count(assign):
+    module = small("old = Gather(s, swap) new = Add(old, x)")
+    whole, inputs = onnxrnn.over_time(module, {"s": "new"}), [torch.randn(3, 2), torch.randn(2)]
+    whole(*inputs)
+    assert any(not x.is_floating_point() for x in module.buffers())
+    state = {k: x if x.is_floating_point() else x * 0 for k, x in module.state_dict().items()}
+    module.load_state_dict(state, assign=assign)
+    assert_near(whole(*inputs), looped(module, module, {"s": "new"}, inputs))
+
+
+def test_a_scatter_that_moves_no_state():
+    module = small("""rows = Constant<value = int64[2, 1] {1, 0}>()  bent = Tanh(x)
+        new = ScatterND<reduction = "add">(bent, rows, x)""")
+    whole, inputs = onnxrnn.over_time(module, {"s": "new"}), [torch.randn(3, 2), torch.randn(2)]
+    assert_near(whole(*inputs), looped(module, module, {"s": "new"}, inputs))
+
+
+def cached_convolution():
+    text = """(float[1, 2, 1] x, float[1, 2, 2] s) => (y, new) {
+        window = Concat<axis = 2>(s, x)
+        y = Conv<pads = [1, 0]>(window, W)
+        new = Slice(window, one, three, two) }"""
+    return onnxrnn.convert(parse(text, W=floats(3, 2, 3), one=[1], two=[2], three=[3]))
+
+
+def test_a_deep_delay_line_exports_with_a_named_number_of_frames():
+    module, state = cached_convolution(), torch.randn(1, 2, 2)
+    whole, axes = onnxrnn.over_time(module, {"s": "new"}), ({0: torch.export.Dim("T")}, None)
+    program = torch.export.export(whole, (torch.randn(5, 1, 2, 1), state), dynamic_shapes=axes)
+    for inputs in ([torch.randn(count, 1, 2, 1), state] for count in (1, 2, 9)):
+        assert_near(program.module()(*inputs), looped(module, module, {"s": "new"}, inputs))
+
+
+def test_autocast():
+    module, inputs = cached_convolution(), [torch.randn(4, 1, 2, 1), torch.randn(1, 2, 2)]
+    with torch.autocast("cpu", torch.bfloat16):
+        found = onnxrnn.over_time(module, {"s": "new"})(*inputs)
+        torch.testing.assert_close(list(found), looped(module, module, {"s": "new"}, inputs))
+
+
+def test_a_parametrized_module_is_refused_and_left_whole():
+    module, x = cached_convolution(), (torch.randn(1, 2, 1), torch.randn(1, 2, 2))
+    expected = module(*x)
+    torch.nn.utils.parametrize.register_parametrization(module, "W", torch.nn.Identity())
+    with pytest.raises(ValueError, match="must not be parametrized"):
+        onnxrnn.over_time(module, {"s": "new"})
+    assert_near(module(*x), expected)
+
+
 def test_errors():
     module = small("new = Add(s, x)")
     for states, error, message in [

@@ -66,6 +66,7 @@ def test_saved_forms_take_any_number_of_frames(name):
     ]
     if HAS_TORCHSCRIPT:
         forms += [scripted(each, *samples) for each in (whole, onnxrnn.freeze(whole))]
+        assert all(hasattr(form, "blocks") for form in forms[-2:])
     for count in (1, 20):
         expected = looped(module, module, states, inputs_for(count))
         for form in forms:
