@@ -69,7 +69,7 @@ def fine_tune(source: Path, output: Path, rate: int, speech: list, noise: list, 
 
     test_clips, test_labels = batch(held_out, 4 * CLIPS)
     optimizer = torch.optim.Adam(module.parameters(), lr=1e-4)
-    best_loss, best = torch.inf, None
+    best_loss, best, best_step = torch.inf, None, 0
     for step in range(steps + 1):
         if step % 10 == 0 or step == steps:
             with torch.no_grad():
@@ -77,13 +77,15 @@ def fine_tune(source: Path, output: Path, rate: int, speech: list, noise: list, 
             loss = F.binary_cross_entropy(found, test_labels)
             print(f"{rate:5} Hz, step {step:3}: held-out loss {loss:.3f}")
             if loss < best_loss:  # a short recording is soon learned by heart
-                best_loss, best = loss, found
+                best_loss, best, best_step = loss, found, step
                 onnxrnn.update_onnx(source, module, output)
         if step < steps:
             clips, labels = batch(trained, CLIPS)
             optimizer.zero_grad()
             F.binary_cross_entropy(probabilities(whole, clips, rate), labels).backward()
             optimizer.step()
+    if not best_step:
+        print(f"{rate:5} Hz: no step helped, so the weights stay. Try more speech or louder noise.")
     return test_clips, test_labels, best
 
 

@@ -150,10 +150,28 @@ def test_a_projection_with_states_lengths_and_flags(tmp_path):
     assert_close(results, module(*given))
 
 
-def test_torchs_own_layer_with_a_projection(tmp_path):
-    layer, x = nn.LSTM(I, H, proj_size=2), torch.randn(4, 2, I)
+class Renamed(nn.LSTM):
+    pass
+
+
+class WithOwnForward(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x.relu())
+
+
+def test_a_projection_that_stays_torchs_is_refused(tmp_path):
+    with (
+        pytest.warns(UserWarning, match="own forward"),
+        pytest.raises(NotImplementedError, match="torch's own LSTM with a proj_size"),
+    ):
+        export("to_onnx", WithOwnForward(I, H, proj_size=2), [torch.randn(4, 2, I)], tmp_path)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, Renamed])
+def test_torchs_own_layer_with_a_projection(kind, tmp_path):
+    layer, x = kind(I, H, proj_size=2), torch.randn(4, 2, I)
     assert_close(run_exported(export("to_onnx", layer, [x], tmp_path), [x]), layer(x))
-    assert type(layer) is nn.LSTM
+    assert type(layer) is kind
 
 
 class InferenceLstms(nn.ModuleList):

@@ -82,6 +82,16 @@ def test_wrong_inputs_are_refused_by_name(streaming):
         package(*inputs_for(51, 9))
 
 
+def test_a_squeeze_without_axes_refuses_the_size_that_changes_its_rank(tmp_path):
+    module = onnxrnn.convert(parse("(float[N, 3] x) => (y) { y = Squeeze(x) }"))
+    rest = tmp_path / "model.pt2", ({0: torch.export.Dim("N")},)
+    with pytest.raises(RuntimeError, match="squeezes without axes"):
+        onnxrnn.to_aoti(module, (torch.ones(1, 3),), *rest)
+    onnxrnn.to_aoti(module, (torch.ones(2, 3),), *rest)
+    with pytest.raises(ValueError, match=r"x\.shape\[0\] != 1"):
+        onnxrnn.load(rest[0])(torch.ones(1, 3))
+
+
 def test_threads_share_a_package(streaming):
     model, _, package = streaming
     calls, results = [inputs_for(n, 40) for n in range(1, 5)], {}

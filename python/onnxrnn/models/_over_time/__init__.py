@@ -60,7 +60,11 @@ class OverTime(nn.Module):
         """For the names and the free axes that `to_onnx` keeps."""
         ports = self._ports
         source = {"input_names": ports.input_names, "output_names": ports.output_names}
-        return json.dumps(source | {"time_axes": [ports.input_names[i] for i in ports.frames]})
+        shapes = {
+            name: ["frames"] * (i in ports.frames) + list(ports.shapes[i] or ())
+            for i, name in enumerate(ports.input_names)
+        }
+        return json.dumps(source | {"input_shapes": shapes})
 
     @property
     def forward(self) -> Callable[..., Any]:  # type: ignore[override]

@@ -25,7 +25,7 @@ from .._runtime.free_sizes import without_assumptions
 from .arguments import read_arguments
 from .files import draft_of, writable
 from .kept_state import refuse_kept_state
-from .program import export_loosely
+from .program import export_loosely, squeezed_free_sizes
 
 # The parameters of the library's C functions, which skip Inductor's proxy and the dispatcher.
 _IN, _OPTIONAL, _OUT = "AtenTensorHandle", "AtenTensorHandle*", "AtenTensorHandle*"
@@ -66,6 +66,12 @@ def to_aoti(
     _refuse_written_inputs(module, inputs)
     with torch.no_grad():
         program = export_loosely(module, inputs, dynamic_shapes)
+    # Asking makes each answer one of the package's conditions.
+    if any(size == 1 for size in squeezed_free_sizes(program)):
+        raise RuntimeError(
+            "the module squeezes without axes, so a free size of 1 changes a rank: fix that size, "
+            "or give example_inputs in which it is larger"
+        )
     with draft_of(target) as draft:
         write_package(module, program, draft)
 

@@ -34,6 +34,8 @@ def draft_of(target: Path) -> Iterator[Path]:
         folder.mkdir()
         yield folder / target.name
         for written in sorted(folder.iterdir(), reverse=True):  # a model's weights come first
+            if target.exists():
+                shutil.copymode(target, written)
             written.replace(target.with_name(written.name))
     except OSError as error:
         if error.errno is None or not str(error.filename or folder).startswith(str(folder)):

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from ..._export import onnx_translation_table
 from ..._export.graph import NoOnnxNodeError
 from ...nn._accelerate import accelerate
+from ...nn._tools import Replacement
 from .._copying import memo_for
 from .._modes import in_eval_mode
 from .._read.metadata import as_addendum
@@ -21,7 +22,7 @@ from .._read.signature import source_of
 from .arguments import read_arguments
 from .files import draft_of, writable
 from .kept_state import refuse_kept_state
-from .program import export_loosely
+from .program import export_loosely, sizes_fixed_at_one, squeezed_free_sizes
 
 _OPSET = 18  # the exporter's own, so that nothing is converted
 
@@ -64,17 +65,22 @@ def to_onnx(
 
     # These need onnxscript, which is slow to import.
     from .onnx_axes import FreeAxes
-    from .onnx_cleanup import clean_up, name_ports
+    from .onnx_cleanup import clean_up, fix_at_one, name_ports
 
     def export(shapes: Any) -> Any:
         # Given the module itself, torch.onnx.export would silently fix any axis that gives trouble.
         example, _ = read_arguments(module, inputs, None)  # a failed export leaves marks on it
         exported = export_loosely(exportable, example, shapes)
+        _refuse_torchs_projection(exported.graph)
+        if dynamic_shapes is None and squeezed_free_sizes(exported):
+            raise RuntimeError("a value's rank follows from a free size")
+        ones = sizes_fixed_at_one(exported)
         with warnings.catch_warnings():
             # The exporter takes a name that two inputs share for a conflict with itself.
             warnings.filterwarnings("ignore", r"# The axis name: (\w+) will not be used.*: \1\.$")
             program = _translate(exported, dynamic_shapes)
         clean_up(program.model)
+        fix_at_one(program.model, ones)
         return program
 
     with in_eval_mode(module):
@@ -93,9 +99,20 @@ def to_onnx(
 
 def _with_own_projections(module: nn.Module) -> nn.Module:
     """torch's exporter does not know that its own LSTM may have a projection."""
-    if not any(type(each) is nn.LSTM and each.proj_size for each in module.modules()):
+    layers = (x for x in module.modules() if isinstance(x, nn.LSTM) and x.proj_size)
+    if all(isinstance(x, Replacement) for x in layers):
         return module
     return accelerate(copy.deepcopy(module, memo_for(module)))
+
+
+def _refuse_torchs_projection(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.lstm.input):
+        _, h, c = node.meta["val"]
+        if h.size(2) != c.size(2):
+            raise NotImplementedError(
+                "module calls torch's own LSTM with a proj_size, for which torch writes an invalid "
+                "node: use onnxrnn.nn.LSTM, or a layer that onnxrnn.accelerate takes"
+            )
 
 
 def _metadata_in(module: nn.Module) -> bytes:

@@ -18,7 +18,6 @@ class FreeAxes:
     def __init__(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         self._module, self._inputs, self._source = module, inputs, source_of(module)
         ports, shapes = self._source.get("input_names", []), self._source.get("input_shapes", {})
-        shapes |= {port: ["frames"] for port in self._source.get("time_axes", ())}
         is_plain = len(ports) == len(inputs) and all(isinstance(x, Tensor) for x in inputs)
         self._names: dict[Axis, str | None] = {
             (i, axis): name
@@ -45,15 +44,21 @@ class FreeAxes:
             program = export(None)
             free: list[Axis] = []
             # Axes that must be equal can only be free together.
-            for size in sorted({self._size(axis) for axis in self._names}):
-                more = [*free, *(axis for axis in self._names if self._size(axis) == size)]
+            groups = _grouped(self._names, self._size)
+            for group in groups:
+                more = [*free, *group]
                 if len(more) < len(self._names) and (wider := attempt(more)) is not None:
                     program, free = wider, more
+                elif len(parts := _grouped(group, self._kind)) > 1:
+                    groups += parts
         self._name_axes(program.model.graph)
         return program
 
     def _size(self, axis: Axis) -> int:
         return self._inputs[axis[0]].size(axis[1])
+
+    def _kind(self, axis: Axis) -> str | Axis:
+        return self._names[axis] or axis
 
     def _label(self, axis: Axis) -> str:
         name = f" ({self._names[axis]!a})" if self._names[axis] else ""
@@ -86,7 +91,7 @@ class FreeAxes:
 
     def _broadcasts(self, axes: list[Axis]) -> bool:
         """torch.export takes sizes for equal where one of them might be 1."""
-        kinds = {axis: self._names[axis] or axis for axis in axes}
+        kinds = {axis: self._kind(axis) for axis in axes}
         for single in set(kinds.values()) if len(set(kinds.values())) > 1 else ():
             trial = list(self._inputs)
             for (i, a), kind in kinds.items():
@@ -95,6 +100,10 @@ class FreeAxes:
             if accepts(self._module.forward, trial):
                 return True
         return False
+
+
+def _grouped(axes: Collection[Axis], key: Callable[[Axis], Any]) -> list[list[Axis]]:
+    return [[x for x in axes if key(x) == each] for each in dict.fromkeys(map(key, axes))]
 
 
 def _rename(port: Any, names: list[str | None]) -> None:

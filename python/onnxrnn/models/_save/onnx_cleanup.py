@@ -39,6 +39,12 @@ def clean_up(model: ir.Model) -> None:
         tidy(model)
 
 
+def fix_at_one(model: ir.Model, symbols: set[str]) -> None:
+    for port in (*model.graph.inputs, *model.graph.outputs):
+        if port.shape is not None:
+            port.shape = ir.Shape([1 if str(n) in symbols else n for n in port.shape])
+
+
 def name_ports(model: ir.Model, given: list[list[str] | None], own: list[list[str] | None]) -> None:
     """Each holds the inputs' names, then the outputs'. The module's own count if they fit."""
     sides = {"input": model.graph.inputs, "output": model.graph.outputs}

@@ -60,6 +60,8 @@ def export_loosely(
         sizes = {str(n) for node in fed for n in node.meta["val"].shape if not isinstance(n, int)}
         if len(sizes) < len(names):  # it took two of them for equal, where one may be broadcast
             raise
+        if sizes_fixed_at_one(program):
+            raise
         return program
 
 
@@ -85,6 +87,31 @@ def export_most_general(
             other = export_without_assumptions(module, inputs, dynamic_shapes)
             program = other if refusals(other) < refused else program
     return program
+
+
+def squeezed_free_sizes(program: torch.export.ExportedProgram) -> list[torch.SymInt]:
+    """torch.export keeps such an axis, where a squeeze without axes would drop it at size 1."""
+    nodes = program.graph.find_nodes(op="call_function", target=torch.ops.aten.squeeze.default)
+    return [n for node in nodes for n in node.meta["val"].shape if not isinstance(n, int)]
+
+
+def sizes_fixed_at_one(program: torch.export.ExportedProgram) -> set[str]:
+    """Without its assumptions, torch.export keeps the symbol of a size that it found must be 1."""
+    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    shapes = (x.shape for x in values if isinstance(x, Tensor))
+    sizes = {str(n): n for shape in shapes for n in shape if isinstance(n, torch.SymInt)}
+    if not sizes:
+        return set()
+    environment: Any = next(iter(sizes.values())).node.shape_env
+    with without_assumptions():
+        guards = environment.produce_guards_expression([*sizes.values()], ignore_static=False)
+
+    def holds(name: str, size: int) -> bool:
+        trial = [size if key == name else n.node.hint for key, n in sizes.items()]
+        return not guards or environment.evaluate_guards_expression(guards, trial)
+
+    ones = (name for name, n in sizes.items() if n.node.hint == 1)
+    return {name for name in ones if not any(holds(name, size) for size in range(2, 10))}
 
 
 def accepts(module: Callable[..., Any], inputs: Iterable[Tensor]) -> bool:

@@ -63,7 +63,7 @@ def update_onnx(model: Model, module: nn.Module, path: str | os.PathLike[str]) -
     if changed:
         _check_result(before, _conversion(result, module), new, names)
     is_own = not isinstance(model, ModelProto) and _entry(model) == _entry(path)
-    save(result, external, _entry(path) if external else writable(path), is_own)
+    save(result, external, _entry(path), is_own)
 
 
 def _converted(module: Any) -> nn.Module:
@@ -86,7 +86,7 @@ def _converted(module: Any) -> nn.Module:
 
 
 def _entry(path: str | os.PathLike[str]) -> Path:
-    """Not through a link, as external data lies beside the link."""
+    """Not through a link, which may lead into a download cache. External data lies beside it."""
     return Path(path).parent.resolve() / Path(path).name
 
 

@@ -7,6 +7,7 @@ from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, num
 from onnx.external_data_helper import set_external_data
 from torch import Tensor
 
+from .._read.loading import load_as_stored
 from .._read.stored import Place
 from .._read.tensors import to_numpy
 from .._save.files import draft_of
@@ -33,8 +34,10 @@ def save(
 ) -> None:
     """Whenever it is cut short, `target` and the data that it names belong together."""
     data, sources = target.with_name(f"{target.name}.data"), {path for _, path in external}
-    while not is_source and data.resolve() in sources:  # as after the source was renamed
-        data = data.with_suffix(".new.data")
+    if external:
+        replaceable = sources if is_source else _data_of(target) - sources
+        while data.exists() and data.resolve() not in replaceable:  # a renamed model may name it
+            data = data.with_suffix(".new.data")
     contents = [(tensor, tensor.raw_data) for tensor, _ in external]
     if not (contents and data.exists()):
         return _write(model, contents, target, data.name)
@@ -42,6 +45,13 @@ def save(
     _write(model, contents, target, interim.name)
     _write(model, contents, target, data.name)
     interim.unlink()
+
+
+def _data_of(model: Path) -> set[Path]:
+    try:
+        return {path for _, path in load_as_stored(model)[1]}
+    except (OSError, ValueError):
+        return set()
 
 
 def _write(

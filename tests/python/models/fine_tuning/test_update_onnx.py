@@ -165,6 +165,28 @@ def test_external_data_leaves_the_sources_as_it_was(options, tmp_path, path):
     assert all(x.external_data for x in onnx.load(path, load_external_data=False).graph.initializer)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_data_of_a_renamed_model_stays(in_place, tmp_path, path):
+    save_with_data(path, location="new.onnx.data")
+    kept, renamed = onnxrnn.convert(path), path.rename(tmp_path / "renamed.onnx")
+    save_with_data(source := path if in_place else tmp_path / "old.onnx", location="w.bin")
+    for _ in range(3):
+        onnxrnn.update_onnx(source, module := tuned(source), path)
+    assert_agrees(path, module, X)
+    assert_agrees(renamed, kept, X)
+    assert len(list(tmp_path.glob("*.data"))) == 2
+
+
+def test_a_link_is_replaced_and_permissions_stay(tmp_path, path):
+    onnx.save(linear(), blob := tmp_path / "blob")
+    blob.chmod(0o600)
+    path.symlink_to(blob)
+    before = blob.read_bytes()
+    onnxrnn.update_onnx(path, module := tuned(path), path)
+    assert_agrees(path, module, X)
+    assert (blob.read_bytes(), path.stat().st_mode & 0o777) == (before, 0o600)
+
+
 @pytest.mark.parametrize("renames", range(5))
 def test_over_its_own_input_it_is_old_or_new_whenever_it_is_cut_short(renames, path, monkeypatch):
     save_with_data(path, location="new.onnx.data")

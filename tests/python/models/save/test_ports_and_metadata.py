@@ -92,6 +92,38 @@ def test_an_axis_that_cannot_stay_free_is_fixed_with_a_warning(written):
     assert [each.filename for each in caught if "to_onnx" in str(each.message)] == [__file__]
 
 
+def test_a_free_axis_of_the_same_size_as_a_fixed_one_stays_free(written):
+    module = onnxrnn.convert(
+        parse("(float[N] a, float[M] b) => (y, z) { y = Squeeze(a)  z = Abs(b) }")
+    )
+    with pytest.warns(UserWarning, match=r"fixes axis 0 \('N'\) of 'a' at 3:"):
+        assert ports(written(module, [floats(3), floats(3)]))["b"] == ["M"]
+
+
+class AloneOrNot(torch.nn.Module):
+    def forward(self, x):
+        return x + 1 if x.size(0) == 1 else x * 2
+
+
+def test_a_size_that_must_be_1_is_not_declared_free(written):
+    axes = dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+    batch, width = ports(written(AloneOrNot(), [floats(1, 1)], (axes,)))["x"]
+    assert batch == 1
+    assert isinstance(width, str)
+
+
+def test_a_squeeze_without_axes_fixes_the_sizes_that_it_might_drop(written):
+    text = "(float[N, 3, 2] x) => (y) { s = Squeeze(x)  y = Softmax<axis = 1>(s) }"
+    module = onnxrnn.convert(parse(text))
+    with pytest.warns(UserWarning, match=r"fixes axis 0 \('N'\) of 'x' at 1"):
+        assert_agrees(written(module, [floats(1, 3, 2)]), module, [floats(1, 3, 2)])
+
+
+def test_a_description_that_is_not_utf_8(written):
+    model = onnx.load_from_string(tagger().SerializeToString().replace(b"Tags.", b"T\xe4gs."))
+    assert written(onnxrnn.convert(model)).doc_string == "T\ufffdgs."
+
+
 def test_sizes_that_might_be_broadcast_get_one_name_and_a_warning(written):
     module = onnxrnn.convert(parse("(float[N] a, float[M] b) => (y) { y = Add(a, b) }"))
     with pytest.warns(UserWarning, match=r"one size for axis 0 \('N'\) of 'a' and axis 0 \('M'\)"):
@@ -100,7 +132,8 @@ def test_sizes_that_might_be_broadcast_get_one_name_and_a_warning(written):
 
 def test_over_time_has_a_free_number_of_frames(written):
     module = onnxrnn.over_time(onnxrnn.convert(tagger()), {"h": "last"})
-    model = written(module, [floats(2, 1, 1, 3), EXAMPLE[1]])
+    with pytest.warns(UserWarning, match=r"fixes axis 1 \('time'\) of 'x' at 1, axis 2 \('batch'"):
+        model = written(module, [floats(2, 1, 1, 3), EXAMPLE[1]])
     assert ports(model)["x"] == ["frames", 1, 1, 3]
     assert_agrees(model, module, [floats(7, 1, 1, 3), EXAMPLE[1]])
 
