@@ -99,7 +99,8 @@ def sizes_fixed_at_one(program: torch.export.ExportedProgram) -> set[str]:
     """Without its assumptions, torch.export keeps the symbol of a size that it found must be 1."""
     values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     shapes = (x.shape for x in values if isinstance(x, Tensor))
-    sizes = {str(n): n for shape in shapes for n in shape if isinstance(n, torch.SymInt)}
+    dimensions: Iterable[object] = (n for shape in shapes for n in shape)
+    sizes = {str(n): n for n in dimensions if isinstance(n, torch.SymInt)}
     if not sizes:
         return set()
     environment: Any = next(iter(sizes.values())).node.shape_env
