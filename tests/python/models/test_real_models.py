@@ -22,7 +22,7 @@ from support.forms import (
     tensors,
     varying_axes,
 )
-from support.marks import needs_torchscript
+from support.marks import needs_torchscript, skip_if_export_restricts_pooling
 from support.onnx_models import ort_session
 from support.processes import run_python
 from support.shared_data import model_feeds, model_names, shared_path
@@ -79,6 +79,7 @@ def test_export(name):
         dims = {0: batch}, {1: batch}
         samples.append([example[0][:1], example[1][:, :1]])
     elif name == "ppocr_en_rec":
+        skip_if_export_restricts_pooling()
         dims[0][0] = batch
         samples.append([example[0][:1, ..., :50]])
     check(name, exported(converted(name), example, dynamic_shapes=dims), samples)

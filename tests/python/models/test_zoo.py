@@ -6,7 +6,7 @@ import torch
 import onnxrnn
 from onnxrnn import _cli
 from support.forms import back_in_onnx, listed, tensors
-from support.marks import needs_torchscript
+from support.marks import needs_torchscript, skip_if_export_restricts_pooling
 from support.onnx_models import ort_session
 from support.shared_data import zoo_entry
 
@@ -46,6 +46,8 @@ def test_torchscript(name, tmp_path, capsys):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_export(name, tmp_path, capsys):
+    if name == "pyannote_seg3":
+        skip_if_export_restricts_pooling()
     path = written_by_the_command(name, tmp_path / "out.pt2", capsys)
     check(name, torch.export.load(path).module())
 

@@ -21,7 +21,7 @@ from nn.layer_pairs import (
     row_by_row,
 )
 from support.comparison import assert_same
-from support.marks import needs_torchscript
+from support.marks import IS_OLDEST_TORCH, needs_torchscript
 
 pytestmark = [
     ignore_onednn,
@@ -167,7 +167,7 @@ def test_a_compiled_layer_follows_a_replaced_parameter():
     assert_agree(compiled, theirs, lambda layer: layer(x))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="cannot compile pad_packed_sequence")
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="cannot compile pad_packed_sequence")
 def test_compile_of_a_model_that_packs():
     ours, theirs = map(BothCalls, make_pair("lstm"))
     torch.compiler.reset()

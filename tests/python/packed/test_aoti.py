@@ -1,6 +1,7 @@
 """`to_aoti` and `load`. Compiling is slow, so the tests share few packages."""
 
 import json
+import re
 import threading
 import zipfile
 
@@ -14,7 +15,7 @@ import onnxrnn
 from onnxrnn import _cli
 from support.comparison import assert_same
 from support.forms import assert_agrees, floats, parse
-from support.marks import needs_torchscript
+from support.marks import IS_OLDEST_TORCH, needs_torchscript
 from support.shared_data import shared_path
 
 SILERO = "models", "silero_vad.onnx"
@@ -56,7 +57,7 @@ def test_free_sizes_and_nested_values(streaming, batch, length):
     assert_same(package(torch._neg_view(-x), state, lengths, gain), expected)
 
 
-def test_wrong_inputs_are_refused_by_name(streaming):
+def test_wrong_inputs_are_refused_by_name(streaming, capfd):
     package, (x, (h, c), lengths, gain) = streaming[2], inputs_for(2, 9)
     good = {"x": x, "state": (h, c), "lengths": lengths, "gain": gain}
     for change, message in [
@@ -76,8 +77,10 @@ def test_wrong_inputs_are_refused_by_name(streaming):
         ({"other": 1}, "takes the arguments"),
     ]:
         package(**good)
-        with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        with pytest.raises((TypeError, ValueError, RuntimeError)) as refusal:
             package(**good | change)
+        printed = capfd.readouterr().err if IS_OLDEST_TORCH else ""
+        assert re.search(message, f"{refusal.value}{printed}")
     with pytest.raises(ValueError, match=r"<= 50, got .* = 51"):
         package(*inputs_for(51, 9))
 

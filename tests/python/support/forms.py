@@ -61,10 +61,11 @@ def varying_axes(*samples):
     )
 
 
-def exported(module, *samples, dynamic_shapes=None):
+def exported(module, *samples, dynamic_shapes=None, decompose=False):
     """Exported on the first sample, saved and loaded."""
     dynamic_shapes = dynamic_shapes or varying_axes(*samples)
     program = torch.export.export(module, tensors(samples[0]), dynamic_shapes=dynamic_shapes)
+    program = program.run_decompositions({}) if decompose else program
     return _reloaded(program, torch.export).module()
 
 

@@ -108,7 +108,7 @@ def _with_own_projections(module: nn.Module) -> nn.Module:
 def _refuse_torchs_projection(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.lstm.input):
         _, h, c = node.meta["val"]
-        if h.size(2) != c.size(2):
+        if h.size(-1) != c.size(-1):  # torch 2.11 gives both an axis too many
             raise NotImplementedError(
                 "module calls torch's own LSTM with a proj_size, for which torch writes an invalid "
                 "node: use onnxrnn.nn.LSTM, or a layer that onnxrnn.accelerate takes"

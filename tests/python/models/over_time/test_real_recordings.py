@@ -11,7 +11,7 @@ from frame_loops import ONE_FRAME, assert_near, looped, real_model
 import onnxrnn
 from support.comparison import gradients_of
 from support.forms import back_in_onnx, exported, scripted, tensors
-from support.marks import HAS_TORCHSCRIPT
+from support.marks import HAS_TORCHSCRIPT, IS_OLDEST_TORCH
 from support.onnx_models import ort_session
 from support.processes import run_python
 from support.shared_data import zoo_entries
@@ -89,7 +89,8 @@ def test_mapped_modules_freeze_and_export():
     expected = [torch.stack(each) for each in zip(*map(module, *inputs), strict=True)]
     frozen, sample = onnxrnn.freeze(Streams(module)), [x.numpy() for x in inputs]
     assert "hidden_size=128" in str(frozen)
-    forms = [frozen, exported(frozen, sample), exported(Streams(module), sample)]
+    options = {"decompose": IS_OLDEST_TORCH}
+    forms = [frozen, *(exported(each, sample, **options) for each in (frozen, Streams(module)))]
     for form in forms + ([scripted(frozen, sample)] if HAS_TORCHSCRIPT else []):
         assert_near(form(*inputs), expected)
 

@@ -12,7 +12,7 @@ from torch.export import Dim
 import onnxrnn
 from support.exporting import run_exported
 from support.forms import assert_agrees, expected_outputs, exported, floats, parse
-from support.marks import needs_torchscript
+from support.marks import needs_torchscript, skip_if_export_restricts_pooling
 from support.shared_data import shared_path
 
 
@@ -188,6 +188,8 @@ TIME_FIRST = "t = Transpose<perm = [2, 0, 1]>"
     ids=lambda nodes: nodes[:24],
 )
 def test_a_program_takes_every_size(nodes):
+    if "MaxPool" in nodes:
+        skip_if_export_restricts_pooling()
     model = parse(f"(float[N, 4, T] x) => (y) {{ {nodes} }}", **STORED)
     module = torch.nn.Sequential(onnxrnn.convert(model))
     for root in (module, module[0]):

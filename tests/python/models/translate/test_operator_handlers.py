@@ -5,6 +5,7 @@ import pytest
 
 import onnxrnn
 from support.forms import assert_agrees, assert_all_forms_agree, back_in_onnx, floats, parse
+from support.marks import skip_if_export_restricts_pooling
 
 LAST, FIRST = 2**63 - 1, -(2**63)
 WEIGHTS = {
@@ -305,6 +306,8 @@ def model_for(case, shape="N, 4, T"):
 
 @pytest.mark.parametrize("case", CASES)
 def test_free_sizes(case):
+    if case == "max pool rounded up":
+        skip_if_export_restricts_pooling()
     assert_all_forms_agree(model_for(case), [floats(2, 4, 11)], [floats(3, 4, 14)])
 
 
