@@ -89,8 +89,8 @@ def test_mapped_modules_freeze_and_export():
     expected = [torch.stack(each) for each in zip(*map(module, *inputs), strict=True)]
     frozen, sample = onnxrnn.freeze(Streams(module)), [x.numpy() for x in inputs]
     assert "hidden_size=128" in str(frozen)
-    options = {"decompose": IS_OLDEST_TORCH}
-    forms = [frozen, *(exported(each, sample, **options) for each in (frozen, Streams(module)))]
+    programs = [exported(x, sample, decompose=IS_OLDEST_TORCH) for x in (frozen, Streams(module))]
+    forms = [frozen, *programs]
     for form in forms + ([scripted(frozen, sample)] if HAS_TORCHSCRIPT else []):
         assert_near(form(*inputs), expected)
 
