@@ -7,7 +7,7 @@
 namespace onnxrnn::ops {
 namespace {
 
-void kernel(const Invocation& invocation) {
+void autocast_kernel(const Invocation& invocation) {
   cast_for_autocast(invocation);
   const NoAutocast no_autocast;
   invocation.op.callBoxed(invocation.stack);
@@ -38,11 +38,11 @@ void cast_for_autocast(const Invocation& invocation) {
 }
 
 TORCH_LIBRARY_IMPL(onnxrnn, AutocastCPU, library) {
-  register_kernels(library, kernel);
+  register_kernels(library, autocast_kernel);
 }
 
 TORCH_LIBRARY_IMPL(onnxrnn, AutocastCUDA, library) {
-  register_kernels(library, kernel);
+  register_kernels(library, autocast_kernel);
 }
 
 }  // namespace onnxrnn::ops

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
 #include "ops/registration.h"
 
 namespace onnxrnn::ops {
@@ -10,7 +8,7 @@ namespace onnxrnn::ops {
 void cast_for_autocast(const Invocation& invocation);
 
 class NoAutocast {
-  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset};
+  internals::WithoutKeys guard_{c10::autocast_dispatch_keyset};
 };
 
 // Each of torch.func's transforms brings its caller's keys back, so there autocast cannot be

@@ -23,11 +23,6 @@ Tensors tensors_among(Arguments arguments) {
   return tensors;
 }
 
-void run_below_autograd(const Invocation& invocation, torch::jit::Stack& stack) {
-  const at::AutoDispatchBelowADInplaceOrView below;
-  invocation.op.redispatchBoxed(invocation.keys & c10::after_ADInplaceOrView_keyset, &stack);
-}
-
 struct LayerFunction : torch::autograd::Function<LayerFunction> {
   // `inputs` are the invocation's tensors, in order.
   static Tensors forward(AutogradContext* context, at::TensorList inputs,
@@ -38,7 +33,7 @@ struct LayerFunction : torch::autograd::Function<LayerFunction> {
       results = fused_forward(invocation->parse(), invocation->namer(), &records);
     } else {
       torch::jit::Stack stack = invocation->arguments().vec();
-      run_below_autograd(*invocation, stack);
+      invocation->run_below_autograd(stack);
       for (c10::IValue& result : stack) results.push_back(std::move(result).toTensor());
     }
 
@@ -85,9 +80,7 @@ struct LayerFunction : torch::autograd::Function<LayerFunction> {
 
   static Tensors gradients_of(const Definition& definition, Arguments arguments,
                               const Tensors& saved, const Tensors& grad_outputs, int64_t needed) {
-    const Namer name_of = [&](int index) {
-      return find_operator(definition.name).schema().arguments()[index].name();
-    };
+    const Namer name_of = namer_of(definition);
     const Derivative route = backward_route(saved, grad_outputs);
     if (route == Derivative::Portable) {
       return gradients_through(portable_forward, definition.parse(arguments), name_of, grad_outputs,
@@ -109,9 +102,9 @@ struct LayerFunction : torch::autograd::Function<LayerFunction> {
   }
 };
 
-void forward_kernel(const Invocation& invocation) {
+void autograd_kernel(const Invocation& invocation) {
   const Derivative route = forward_route(invocation.arguments());
-  if (route == Derivative::None) return run_below_autograd(invocation, invocation.stack);
+  if (route == Derivative::None) return invocation.run_below_autograd(invocation.stack);
   if (route == Derivative::Portable || route == Derivative::Device) {
     const Forward forward = route == Derivative::Portable ? portable_forward : device_forward;
     return invocation.finish(forward(invocation.parse(), invocation.namer()));
@@ -122,14 +115,13 @@ void forward_kernel(const Invocation& invocation) {
 }
 
 // A traced graph holds the backward operator itself, and may be differentiated in turn.
-void backward_kernel(const Invocation& invocation) {
+void backward_autograd_kernel(const Invocation& invocation) {
   if (std::ranges::none_of(invocation.grad_outputs(), is_differentiated) &&
       std::ranges::none_of(tensors_among(invocation.arguments()), is_differentiated)) {
-    return run_below_autograd(invocation, invocation.stack);
+    return invocation.run_below_autograd(invocation.stack);
   }
   // A tracer calls this with the GIL held, and the autograd engine cannot run then.
-  TORCH_CHECK(!c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PythonDispatcher),
-              "onnxrnn::", invocation.definition.name,
+  TORCH_CHECK(!internals::is_tracing(), "onnxrnn::", invocation.definition.name,
               ": a traced backward pass cannot be differentiated while it is traced again; take "
               "second derivatives outside torch.compile and torch.export");
   const Call call = invocation.parse();
@@ -141,7 +133,7 @@ void backward_kernel(const Invocation& invocation) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(onnxrnn, Autograd, library) {
-  register_kernels(library, forward_kernel, backward_kernel);
+  register_kernels(library, autograd_kernel, backward_autograd_kernel);
 }
 
 }  // namespace onnxrnn::ops

@@ -18,10 +18,6 @@ bool expect_equal(const c10::SymInt& a, const c10::SymInt& b) {
   return a.sym_eq(b).expect_true(__FILE__, __LINE__);
 }
 
-std::string dtype_name(at::ScalarType type) {
-  return std::string(c10::getDtypeNames(type).first);
-}
-
 template <class Dim>
 class Validator {
  public:
@@ -60,10 +56,7 @@ class Validator {
     const at::Tensor& tensor = call_.arguments[index].toTensor();
     const at::Tensor& x = call_.input(kX);
     if (!tensor.defined()) reject(name_of_(index), " must be a tensor, got None");
-    if (tensor.is_nested() || tensor.layout() != at::kStrided) {
-      reject(name_of_(index), " must be a dense tensor, got a ",
-             tensor.is_nested() ? "nested" : c10::str(tensor.layout()), " one");
-    }
+    if (!is_dense(tensor)) reject_as_not_dense(name_of_(index), tensor);
     const at::ScalarType type = tensor.scalar_type();
     if (operand == kLengths) {
       if (type != at::kInt && type != at::kLong) {
@@ -149,6 +142,19 @@ class Validator {
 };
 
 }  // namespace
+
+std::string dtype_name(at::ScalarType type) {
+  return std::string(c10::getDtypeNames(type).first);
+}
+
+bool is_dense(const at::Tensor& tensor) {
+  return !tensor.is_nested() && tensor.layout() == at::kStrided;
+}
+
+void reject_as_not_dense(std::string_view name, const at::Tensor& tensor) {
+  reject(name, " must be a dense tensor, got a ",
+         tensor.is_nested() ? "nested" : c10::str(tensor.layout()), " one");
+}
 
 int Call::results() const {
   return static_cast<int>(std::count_if(places.begin() + kFirstOutput, places.end(),

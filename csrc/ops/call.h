@@ -74,6 +74,10 @@ inline bool is_tensor(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined();
 }
 
+std::string dtype_name(at::ScalarType type);
+bool is_dense(const at::Tensor& tensor);
+[[noreturn]] void reject_as_not_dense(std::string_view name, const at::Tensor& tensor);
+
 // Gives an argument's name from its number.
 using Namer = std::function<std::string(int)>;
 

@@ -9,6 +9,7 @@
 #include "ops/autocast.h"
 #include "ops/lengths.h"
 #include "ops/machine.h"
+#include "ops/torch_internals.h"
 #include "portable/portable.h"
 
 namespace onnxrnn::ops {
@@ -80,7 +81,7 @@ void widen_halves(const Call& call, portable::Directions& operands) {
   }
 }
 
-Tensors run(const Call& call, const Namer& name_of, bool use_aten) {
+Tensors run_composite(const Call& call, const Namer& name_of, bool use_aten) {
   const NoAutocast no_autocast;
   const AutocastToFloat under_transforms(call.input(kX).device().type());
   portable::Directions operands = take_apart(call, name_of);
@@ -106,18 +107,16 @@ Tensors run(const Call& call, const Namer& name_of, bool use_aten) {
 }  // namespace
 
 Tensors portable_forward(const Call& call, const Namer& name_of) {
-  return run(call, name_of, /*use_aten=*/false);
+  return run_composite(call, name_of, /*use_aten=*/false);
 }
 
 Tensors aten_forward(const Call& call, const Namer& name_of) {
-  return run(call, name_of, /*use_aten=*/true);
+  return run_composite(call, name_of, /*use_aten=*/true);
 }
 
 Tensors gradients_below_autograd(Forward forward, const Call& call, const Namer& name_of,
                                  const Tensors& grad_outputs, int64_t needed) {
-  auto keys = c10::impl::tls_local_dispatch_key_set();
-  keys.excluded_ = keys.excluded_ - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
-  const c10::impl::ForceDispatchKeyGuard with_autograd(keys);
+  const internals::WithAutograd with_autograd;
   const at::AutoGradMode no_graph(false);
   Tensors gradients = gradients_through(forward, call, name_of, grad_outputs, needed);
   // An operator's results are contiguous, and alias nothing.

@@ -2,7 +2,6 @@
 
 #include "ops/functorch.h"
 
-#include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/ops/stack.h>
 
 #include <algorithm>
@@ -14,8 +13,6 @@ namespace onnxrnn::ops {
 namespace {
 
 using at::Tensor;
-using Below = c10::impl::ExcludeDispatchKeyGuard;
-namespace functorch = at::functorch;
 
 // For each argument or result, the axis that holds its batch; -1 for none.
 using BatchAxes = std::vector<int>;
@@ -54,14 +51,14 @@ class MappedCall {
 
   // Then results come back wrapped, and the wrapper's level cannot be read from here.
   bool is_under_grad() const {
-    const Below below(c10::DispatchKey::FuncTorchBatched);
+    const internals::WithoutKeys below(c10::DispatchKey::FuncTorchBatched);
     const at::Tensor x = unwrapped(invocation_.arguments()[0]);
     return x.key_set().has(c10::DispatchKey::FuncTorchGradWrapper);
   }
 
   // Without `joins`, the mapped axis goes before the batch's, and stays apart.
   void run(bool joins = true) const {
-    const Below below(c10::DispatchKey::FuncTorchBatched);
+    const internals::WithoutKeys below(c10::DispatchKey::FuncTorchBatched);
     torch::jit::Stack& stack = invocation_.stack;
     if (maps_weights()) return run_each_slice();
     c10::SymInt batch = 0;
@@ -78,14 +75,14 @@ class MappedCall {
       c10::IValue& result = torch::jit::peek(stack, index, results_.size());
       const int axis = results_[index];
       const Tensor& whole = result.toTensor();
-      result = functorch::makeBatched(joins ? whole.unflatten_symint(axis, {size_, batch}) : whole,
-                                      axis, level_);
+      result = internals::make_batched(joins ? whole.unflatten_symint(axis, {size_, batch}) : whole,
+                                       axis, level_);
     }
   }
 
  private:
-  static const functorch::BatchedTensorImpl* batched_in(const c10::IValue& value) {
-    return is_tensor(value) ? functorch::maybeGetBatchedImpl(value.toTensor()) : nullptr;
+  static const internals::Batched* batched_in(const c10::IValue& value) {
+    return is_tensor(value) ? internals::batched_in(value.toTensor()) : nullptr;
   }
 
   bool is_mapped(const c10::IValue& value) const {
@@ -116,7 +113,7 @@ class MappedCall {
     }
     torch::jit::drop(invocation_.stack, invocation_.count());
     for (const Tensors& each : slices) {
-      invocation_.stack.emplace_back(functorch::makeBatched(at::stack(each), 0, level_));
+      invocation_.stack.emplace_back(internals::make_batched(at::stack(each), 0, level_));
     }
   }
 
@@ -127,7 +124,7 @@ class MappedCall {
   BatchAxes results_;
 };
 
-void kernel(const Invocation& invocation) {
+void vmap_kernel(const Invocation& invocation) {
   cast_for_autocast(invocation);  // this key comes before autocast's
   const Call call = invocation.parse();
   validate<c10::SymInt>(call, invocation.namer());  // while the sizes are still the caller's
@@ -156,7 +153,7 @@ void map_first_argument(const Invocation& invocation, bool has_batch) {
 }
 
 TORCH_LIBRARY_IMPL(onnxrnn, FuncTorchBatched, library) {
-  register_kernels(library, kernel);
+  register_kernels(library, vmap_kernel);
 }
 
 }  // namespace onnxrnn::ops

@@ -1,10 +1,9 @@
 #include "ops/fused.h"
 
-#include <ATen/EmptyTensor.h>
-
 #include "core/error.h"
 #include "cpu/scratch.h"
 #include "ops/machine.h"
+#include "ops/torch_internals.h"
 
 namespace onnxrnn::ops {
 namespace {
@@ -19,7 +18,7 @@ cpu::ElementType element_type(at::ScalarType type) {
 }
 
 at::Tensor uninitialised(at::IntArrayRef shape, at::ScalarType type, bool will_be_filled = true) {
-  at::Tensor tensor = at::detail::empty_cpu(shape, type);
+  at::Tensor tensor = internals::empty(shape, type);
   if (will_be_filled) cpu::prefer_huge_pages(tensor.mutable_data_ptr(), tensor.nbytes());
   return tensor;
 }
@@ -124,8 +123,7 @@ Tensors fused_forward(const Call& call, const Namer& name_of, at::Tensor* record
 cpu::ElementType storage_type(at::ScalarType weights) {
   if (weights == at::kChar) return cpu::ElementType::Int8;
   if (weights != at::kFloat && weights != at::kHalf && weights != at::kBFloat16) {
-    reject("weights must be float32, float16, bfloat16 or int8, got ",
-           c10::getDtypeNames(weights).first);
+    reject("weights must be float32, float16, bfloat16 or int8, got ", dtype_name(weights));
   }
   return element_type(weights);
 }

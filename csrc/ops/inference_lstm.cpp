@@ -33,10 +33,8 @@ struct LayerStack {
     for (const int index : {1, 2}) {
       const Tensor& state = inputs[index];
       const char* const name = index == 1 ? "h0" : "c0";
-      if (state.is_nested() || state.layout() != at::kStrided) {
-        reject("input_list[", index, "] (", name, ") must be a dense tensor, got a ",
-               state.is_nested() ? "nested" : c10::str(state.layout()), " one");
-      }
+      if (!is_dense(state))
+        reject_as_not_dense(c10::str("input_list[", index, "] (", name, ")"), state);
       if (state.dim() != 3 || state.sym_size(0) != layers * directions) {
         reject("input_list[", index, "] (", name, ") must have shape [num_layers*D, N, H] = [",
                layers * directions, ", N, H], got ", state.sym_sizes());

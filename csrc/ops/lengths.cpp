@@ -1,7 +1,5 @@
 #include "ops/lengths.h"
 
-#include <ATen/functorch/BatchedTensorImpl.h>
-
 #include "ops/registration.h"
 
 namespace onnxrnn::ops {
@@ -20,11 +18,11 @@ at::Tensor check_values(const at::Tensor& lengths, c10::SymInt steps, std::strin
 }
 
 at::Tensor check_batched(const at::Tensor& lengths, c10::SymInt steps, std::string_view name) {
-  const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
-  const auto* const batched = at::functorch::maybeGetBatchedImpl(lengths);
+  const internals::WithoutKeys below(c10::DispatchKey::FuncTorchBatched);
+  const auto* const batched = internals::batched_in(lengths);
   if (batched == nullptr) return checked_lengths(lengths, steps, std::string(name));
-  return at::functorch::makeBatched(checked_lengths(batched->value(), steps, std::string(name)),
-                                    batched->bdim(), batched->level());
+  return internals::make_batched(checked_lengths(batched->value(), steps, std::string(name)),
+                                 batched->bdim(), batched->level());
 }
 // NOLINTEND(performance-unnecessary-value-param)
 

@@ -8,10 +8,7 @@ TORCH_LIBRARY(onnxrnn, library) {
   // Lengths are read on the host, which a replayed CUDA graph would not do again.
   const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag, at::Tag::cudagraph_unsafe};
   for (const Definition& definition : definitions()) {
-    library.def(
-        c10::str(definition.name, "(", definition.parameters, ") -> (", definition.results, ")")
-            .c_str(),
-        tags);
+    library.def(schema_of(definition).c_str(), tags);
     library.def(c10::str(backward_name(definition), "(Tensor?[] grad_outputs, int needed, ",
                          definition.parameters, ") -> Tensor[]")
                     .c_str(),

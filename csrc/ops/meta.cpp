@@ -5,7 +5,7 @@
 namespace onnxrnn::ops {
 namespace {
 
-void backward_kernel(const Invocation& invocation) {
+void backward_meta_kernel(const Invocation& invocation) {
   const Call call = invocation.parse();
   check_backward(call, invocation.namer(), invocation.grad_outputs(), invocation.needed());
   Tensors gradients;
@@ -34,7 +34,7 @@ void meta_kernel(const Invocation& invocation) {
 }
 
 TORCH_LIBRARY_IMPL(onnxrnn, Meta, library) {
-  register_kernels(library, meta_kernel, backward_kernel);
+  register_kernels(library, meta_kernel, backward_meta_kernel);
 }
 
 }  // namespace onnxrnn::ops

@@ -3,8 +3,6 @@
 
 #include "ops/packed.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
-
 #include <unordered_map>
 
 #include "cpu/packed.h"
@@ -42,7 +40,7 @@ enum Argument : uint8_t {
 // Layouts 0 and 1 are ONNX's; 2 and 3 are torch.nn's, without and with batch_first.
 // 4 is a cell's, whose input and states are matrices.
 template <CellKind Cell>
-Call parse(Arguments arguments) {
+Call parse_packed(Arguments arguments) {
   const int64_t layout = arguments[kLayoutArgument].toInt();
   const int64_t directions = arguments[kDirectionsArgument].toInt();
   if (layout < 0 || layout > 4) reject("layout must be in [0, 4], got ", layout);
@@ -87,8 +85,8 @@ constexpr std::string_view kParameters =
     "int hidden_size, int output_size, int directions, int layout, bool return_sequences, "
     "Tensor? resets=None, Tensor? mask=None";
 constexpr std::array<Definition, 2> kRunning{{
-    {"_packed_lstm", kParameters, "Tensor Y, Tensor Y_h, Tensor Y_c", parse<CellKind::Lstm>},
-    {"_packed_rnn", kParameters, "Tensor Y, Tensor Y_h", parse<CellKind::Rnn>},  // a GRU too
+    {"_packed_lstm", kParameters, "Tensor Y, Tensor Y_h, Tensor Y_c", parse_packed<CellKind::Lstm>},
+    {"_packed_rnn", kParameters, "Tensor Y, Tensor Y_h", parse_packed<CellKind::Rnn>},  // a GRU too
 }};
 
 Tensors run_packed(Call call, const Namer& name_of) {
@@ -114,34 +112,29 @@ void run_kernel(const Invocation& invocation) {
 
 int32_t run_shim(const Definition& definition, std::initializer_list<c10::IValue> arguments,
                  std::initializer_list<Tensor**> handles) {
-  const Namer name_of = [&](int index) {
-    return find_operator(definition.name).schema().arguments()[index].name();
-  };
   return run_for_package(definition.name, [&] {
-    Tensors results = run_packed(definition.parse(arguments), name_of);
+    Tensors results = run_packed(definition.parse(arguments), namer_of(definition));
     for (size_t index = 0; Tensor** const handle : handles) {
       hand_over(std::move(results[index++]), handle);
     }
   });
 }
 
-c10::IValue optional(Tensor** tensor) {
+c10::IValue optional_tensor(Tensor** tensor) {
   return tensor == nullptr ? c10::IValue() : c10::IValue(**tensor);
 }
 
-void autograd_kernel(const Invocation& invocation) {
+void packed_autograd_kernel(const Invocation& invocation) {
   if (forward_route(invocation.arguments()) != Derivative::None) {
     reject(
         "packed weights have no gradients, but an input requires one. Call the layer under "
         "torch.no_grad(), or train the one that it was packed from.");
   }
-  const at::AutoDispatchBelowADInplaceOrView below;
-  invocation.op.redispatchBoxed(invocation.keys & c10::after_ADInplaceOrView_keyset,
-                                &invocation.stack);
+  invocation.run_below_autograd(invocation.stack);
 }
 
 // The layer before may have run in half precision.
-void autocast_kernel(const Invocation& invocation) {
+void packed_autocast_kernel(const Invocation& invocation) {
   const NoAutocast no_autocast;
   for (c10::IValue& argument : std::span(invocation.stack).last(invocation.count())) {
     if (is_tensor(argument) && c10::isReducedFloatingType(argument.toTensor().scalar_type())) {
@@ -162,11 +155,8 @@ void other_device_kernel(const Invocation& /*invocation*/) {
 void pack_kernel(const Invocation& invocation) {
   const at::ScalarType storage =
       torch::jit::peek(invocation.stack, 0, invocation.count()).toScalarType();
-  Tensor packed =
-      pack_weights(invocation.parse(), invocation.namer(), storage,
-                   torch::jit::peek(invocation.stack, 1, invocation.count()).toTensorVector());
-  torch::jit::drop(invocation.stack, invocation.count());
-  invocation.stack.emplace_back(std::move(packed));
+  const Tensors grids = torch::jit::peek(invocation.stack, 1, invocation.count()).toTensorVector();
+  invocation.finish(pack_weights(invocation.parse(), invocation.namer(), storage, grids));
 }
 
 // Fake tensors and torch.func's wrappers claim to be on the CPU.
@@ -190,9 +180,8 @@ std::string check_packed(const Tensor& packed) {
 }  // namespace
 
 PackedBytes::PackedBytes(const Tensor& packed) : packed_(packed) {
-  if (!packed.defined() || packed.scalar_type() != at::kByte || packed.layout() != at::kStrided ||
-      packed.is_nested() || !has_memory(packed) || packed.dim() != 1 || !packed.is_contiguous() ||
-      !packed.is_cpu()) {
+  if (!packed.defined() || packed.scalar_type() != at::kByte || !is_dense(packed) ||
+      !has_memory(packed) || packed.dim() != 1 || !packed.is_contiguous() || !packed.is_cpu()) {
     reject(
         "packed must be a contiguous uint8 vector on the CPU, from onnxrnn.prepack or "
         "onnxrnn.freeze, got a ",
@@ -210,25 +199,21 @@ PackedBytes::PackedBytes(const Tensor& packed) : packed_(packed) {
 // after PyTorch has written to it.
 bool PackedBytes::meet() const {
   struct Met {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-    uint32_t version;
+    internals::Revision revision;
     bool odd;
   };
   thread_local std::unordered_map<const void*, Met> met;
   thread_local size_t prune_at = 0;
-  const uint32_t version = packed_.is_inference() ? 0 : packed_._version();
   const auto found = met.find(packed_.const_data_ptr());
-  if (found != met.end() && found->second.version == version &&
-      found->second.storage._unsafe_get_target() == packed_.storage().unsafeGetStorageImpl()) {
+  if (found != met.end() && found->second.revision.is_current(packed_)) {
     return found->second.odd = !found->second.odd;
   }
   cpu::check_packed_sum(span_);
   if (met.size() >= prune_at) {
-    std::erase_if(met, [](const auto& entry) { return entry.second.storage.expired(); });
+    std::erase_if(met, [](const auto& entry) { return entry.second.revision.is_freed(); });
     prune_at = 2 * met.size() + 16;
   }
-  met.insert_or_assign(packed_.const_data_ptr(),
-                       Met{packed_.storage().getWeakStorageImpl(), version, false});
+  met.insert_or_assign(packed_.const_data_ptr(), Met{internals::Revision(packed_), false});
   return false;
 }
 
@@ -236,7 +221,7 @@ void check_packed_input(const Tensor& x) {
   if (!x.defined()) reject("X must be a tensor, got None");
   if (x.scalar_type() != at::kFloat) {
     reject("X must have dtype float32, whatever the weights are stored as, got ",
-           c10::getDtypeNames(x.scalar_type()).first,
+           dtype_name(x.scalar_type()),
            ": call .float() on it, or use the layer that was not packed");
   }
 }
@@ -246,13 +231,13 @@ void define_packed(torch::Library& library, const Definition& definition, Kernel
   using enum c10::DispatchKey;
   const std::string name(definition.name);
   // The kernels read any strides, so Inductor need not copy an input.
-  library.def(c10::str(name, "(", definition.parameters, ") -> (", definition.results, ")").c_str(),
+  library.def(schema_of(definition).c_str(),
               {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
   for (const auto& [key, kernel] : {std::pair{CPU, cpu},
                                     {Meta, meta},
                                     {FuncTorchBatched, vmap},
-                                    {Autograd, autograd_kernel},
-                                    {AutocastCPU, autocast_kernel},
+                                    {Autograd, packed_autograd_kernel},
+                                    {AutocastCPU, packed_autocast_kernel},
                                     {CompositeExplicitAutograd, other_device_kernel}}) {
     library.impl(name.c_str(), torch::dispatch(key, boxed(definition, kernel, 0)));
   }
@@ -282,20 +267,22 @@ ONNXRNN_SHIM aoti_torch_cpu__packed_lstm(Tensor* x, Tensor** lengths, Tensor** h
                                          int64_t directions, int64_t layout, int32_t sequences,
                                          Tensor** resets, Tensor** mask, Tensor** y, Tensor** y_h,
                                          Tensor** y_c) {
-  return run_shim(kRunning[0],
-                  {*x, optional(lengths), optional(h), optional(c), *packed, hidden, output,
-                   directions, layout, sequences != 0, optional(resets), optional(mask)},
-                  {y, y_h, y_c});
+  return run_shim(
+      kRunning[0],
+      {*x, optional_tensor(lengths), optional_tensor(h), optional_tensor(c), *packed, hidden,
+       output, directions, layout, sequences != 0, optional_tensor(resets), optional_tensor(mask)},
+      {y, y_h, y_c});
 }
 
 ONNXRNN_SHIM aoti_torch_cpu__packed_rnn(Tensor* x, Tensor** lengths, Tensor** h, Tensor** c,
                                         Tensor* packed, int64_t hidden, int64_t output,
                                         int64_t directions, int64_t layout, int32_t sequences,
                                         Tensor** resets, Tensor** mask, Tensor** y, Tensor** y_h) {
-  return run_shim(kRunning[1],
-                  {*x, optional(lengths), optional(h), optional(c), *packed, hidden, output,
-                   directions, layout, sequences != 0, optional(resets), optional(mask)},
-                  {y, y_h});
+  return run_shim(
+      kRunning[1],
+      {*x, optional_tensor(lengths), optional_tensor(h), optional_tensor(c), *packed, hidden,
+       output, directions, layout, sequences != 0, optional_tensor(resets), optional_tensor(mask)},
+      {y, y_h});
 }
 
 }  // namespace onnxrnn::ops

@@ -2,6 +2,7 @@
 
 // Registers one boxed kernel for all the layer operators, or for all their backward operators.
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
@@ -12,6 +13,7 @@
 
 #include "core/error.h"
 #include "ops/call.h"
+#include "ops/torch_internals.h"
 
 namespace onnxrnn::ops {
 
@@ -25,6 +27,16 @@ inline std::string backward_name(const Definition& definition) {
 inline c10::OperatorHandle find_operator(std::string_view name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(("onnxrnn::" + std::string(name)).c_str(),
                                                         "");
+}
+
+// For a call that does not come through the dispatcher.
+inline Namer namer_of(const Definition& definition) {
+  return
+      [&](int index) { return find_operator(definition.name).schema().arguments()[index].name(); };
+}
+
+inline std::string schema_of(const Definition& definition) {
+  return c10::str(definition.name, "(", definition.parameters, ") -> (", definition.results, ")");
 }
 
 // Turns the core's errors into torch's.
@@ -62,13 +74,23 @@ struct Invocation {
     for (const c10::IValue& value : torch::jit::peek(stack, 0, count()).toListRef()) {
       // The dispatcher does not resolve lazy zeros and signs in a list of optional tensors.
       const at::Tensor gradient = value.isTensor() ? value.toTensor() : at::Tensor();
-      const bool absent = !gradient.defined() || gradient._is_zerotensor();
+      const bool absent = !gradient.defined() || internals::is_lazy_zero(gradient);
       gradients.push_back(absent ? at::Tensor() : gradient.resolve_neg());
     }
     return gradients;
   }
   int64_t needed() const { return torch::jit::peek(stack, 1, count()).toInt(); }
 
+  // Runs the operator's next kernel below autograd, on the arguments in `own`.
+  void run_below_autograd(torch::jit::Stack& own) const {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &own);
+  }
+
+  void finish(at::Tensor result) const {
+    torch::jit::drop(stack, count());
+    stack.emplace_back(std::move(result));
+  }
   void finish(Tensors results) const {
     torch::jit::drop(stack, count());
     if (skipped > 0) {

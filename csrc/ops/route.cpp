@@ -1,6 +1,5 @@
 #include "ops/route.h"
 
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/grad_mode.h>
 
 #include <algorithm>
@@ -32,21 +31,18 @@ bool runs_fused(const Tensor& x) {
   return x.is_cpu() && forced == Forced::No;
 }
 
-bool has_tangent(const Tensor& tensor) {
-  return tensor.defined() && tensor._fw_grad(0).defined();
-}
-
 // Whether its memory can be read without going through the dispatcher.
 bool is_plain(const Tensor& tensor) {
-  return !tensor.defined() ||
-         !(at::isTensorSubclassLike(tensor) || tensor.is_neg() || tensor._is_zerotensor());
+  return !tensor.defined() || !(internals::is_subclass_like(tensor) || tensor.is_neg() ||
+                                internals::is_lazy_zero(tensor));
 }
 
 bool is_transformed(const Tensor& tensor) {
   constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::Batched,
                                              c10::DispatchKey::FuncTorchBatched,
                                              c10::DispatchKey::FuncTorchGradWrapper});
-  return has_tangent(tensor) || (tensor.defined() && tensor.key_set().has_any(kTransforms));
+  return internals::has_tangent(tensor) ||
+         (tensor.defined() && tensor.key_set().has_any(kTransforms));
 }
 
 void forward_kernel(const Invocation& invocation) {
@@ -83,7 +79,7 @@ Tensors device_forward(const Call& call, const Namer& name_of) {
 }
 
 bool is_differentiated(const Tensor& tensor) {
-  return has_tangent(tensor) ||
+  return internals::has_tangent(tensor) ||
          (at::GradMode::is_enabled() && tensor.defined() && tensor.requires_grad());
 }
 
