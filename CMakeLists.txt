@@ -22,6 +22,11 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+# Headers take most of a file's time, so each library is compiled as one unit. Names that are private
+# to a file must therefore differ within a library.
+option(CMAKE_UNITY_BUILD "Compile each library as one unit; without it, small changes build faster" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
@@ -45,9 +50,12 @@ add_library(onnxrnn_core STATIC csrc/core/activation.cpp csrc/core/layer.cpp csr
 
 add_library(onnxrnn_cpu STATIC csrc/cpu/backward.cpp csrc/cpu/forward.cpp
             csrc/cpu/instruction_set.cpp csrc/cpu/job.cpp csrc/cpu/packed.cpp csrc/cpu/plan.cpp
-            csrc/cpu/scratch.cpp csrc/cpu/stored_panel.cpp csrc/cpu/tiny_job.cpp
-            csrc/feedforward/form.cpp csrc/feedforward/format.cpp csrc/feedforward/run.cpp)
+            csrc/cpu/scratch.cpp csrc/cpu/stored_panel.cpp csrc/cpu/tiny_job.cpp)
 target_link_libraries(onnxrnn_cpu PUBLIC onnxrnn_core)
+
+add_library(onnxrnn_feedforward STATIC csrc/feedforward/form.cpp csrc/feedforward/format.cpp
+            csrc/feedforward/run.cpp)
+target_link_libraries(onnxrnn_feedforward PUBLIC onnxrnn_cpu)
 
 # Compiles the kernels into `target`, in the namespace `name`, with the remaining arguments as flags.
 # They are always optimised: a standard function left out of line could be the copy that the linker
@@ -55,10 +63,11 @@ target_link_libraries(onnxrnn_cpu PUBLIC onnxrnn_core)
 function(onnxrnn_add_kernels target name vector_bytes)
   set(sources cpu/kernels/int8.cpp)
   if(NOT name STREQUAL "dot_product")  # which adds only to the integer instructions
-    list(APPEND sources cpu/kernels/kernels.cpp feedforward/kernels.cpp)
+    list(APPEND sources cpu/kernel_set.cpp cpu/kernels/windows.cpp)
   endif()
   list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/csrc/)
   add_library(onnxrnn_${name} OBJECT ${sources})
+  set_target_properties(onnxrnn_${name} PROPERTIES UNITY_BUILD OFF)  # their headers are light
   target_compile_definitions(onnxrnn_${name} PRIVATE ONNXRNN_ISA=${name}
                              ONNXRNN_ISA_NAME="${name}" ONNXRNN_VECTOR_BYTES=${vector_bytes})
   target_compile_options(onnxrnn_${name} PRIVATE ${kernel_options} -ffp-contract=off ${ARGN})

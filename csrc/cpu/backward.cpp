@@ -8,8 +8,8 @@ namespace onnxrnn::cpu {
 namespace {
 
 // The weights' gradients are read and written once for each chunk, so chunks are long.
-constexpr int64_t kChunkRows = 320;
-static_assert(kChunkRows >= kMaxRows);
+constexpr int64_t kBackwardChunkRows = 320;
+static_assert(kBackwardChunkRows >= kMaxRows);
 constexpr int64_t kStripUnits = 96;  // of a weight gradient, in one product
 
 // One of the cell's products, in reverse.
@@ -37,7 +37,7 @@ class BackwardJob : public Job<T> {
               Interruption& interruption)
       : Base(problem, machine, direction, schedule.rows, parts, scratch, interruption),
         gradients_(gradients[direction]),
-        chunk_rows_(std::min(kChunkRows, schedule.real_steps)),
+        chunk_rows_(std::min(kBackwardChunkRows, schedule.real_steps)),
         slot_row_(stride_for<T>(spec_.slots * width_)),
         operand_panel_(stride_for<T>(chunk_rows_ * lanes_)),
         strip_row_(stride_for<T>(chunk_rows_)),
@@ -45,7 +45,7 @@ class BackwardJob : public Job<T> {
         slots_(scratch.take<T>({chunk_rows_, slot_row_})),
         strips_(scratch.take<T>({parts, kStripUnits, strip_row_})),
         x_(wanted(kX) ? scratch.take<T>({chunk_rows_, x_row_}) : nullptr),
-        held_(breaks_.can_skip() ? scratch.take<T>({2, batch_rows_, plane_row_}) : nullptr),
+        held_(Base::take_held_states(scratch)),
         input_(prepare(spec_.input, sizes_.hidden, sizes_.input, wanted(kX), scratch)) {
     for (int stage = 0; stage < spec_.stages.count; ++stage) {
       if (spec_.stages[stage].matrix == kNoOperand) continue;
@@ -155,23 +155,25 @@ class BackwardJob : public Job<T> {
     }
     const Range rows = piece_of(batch.count, part, crew_.parts());
     for (int index = 0; index < spec_.planes; ++index) {
-      const View state =
-          index == kHidden ? gradients_[kFinalH] : (index == kCell ? gradients_[kFinalC] : View{});
-      Base::load_state(state, batch, rows, index == kHidden ? sizes_.output : sizes_.hidden,
-                       Base::plane(index));
+      const State* const state = std::ranges::find(spec_.states, index, &State::plane);
+      if (state == spec_.states.end()) {
+        Base::load_state(View{}, batch, rows, 0, Base::plane(index));
+      } else {
+        Base::load_state(gradients_[state->final], batch, rows, Base::units_of(state->stage),
+                         Base::plane(index));
+      }
     }
   }
 
   void finish(const Batch& batch, int part) const {
     const Range rows = piece_of(batch.count, part, crew_.parts());
-    const auto add_state = [&](Operand state, int index, int64_t columns) {
-      if (!wanted(state)) return;
-      Base::reset(Base::plane(index), batch, rows, 0, {0, columns});
-      kernels_.add(Base::transfer(gradients_[state], batch, rows, 0, {0, columns},
-                                  Base::plane(index), plane_row_));
-    };
-    add_state(kInitialH, kHidden, sizes_.output);
-    add_state(kInitialC, kCell, sizes_.hidden);
+    for (const State& state : spec_.states) {
+      if (!wanted(state.initial)) continue;
+      const Range units{0, Base::units_of(state.stage)};
+      Base::reset(Base::plane(state.plane), batch, rows, 0, units);
+      kernels_.add(Base::transfer(gradients_[state.initial], batch, rows, 0, units,
+                                  Base::plane(state.plane), plane_row_));
+    }
   }
 
   void run_chunk(const Batch& batch, const Chunk& chunk, Crew::Member& member) const {
@@ -238,39 +240,29 @@ class BackwardJob : public Job<T> {
     step.slots = now.slots + own.rows.begin * slot_row_;
     if (breaks_.any()) hold_gradients(batch, now.time, stage, own);
     cell_.backward[stage](step);
-    for_each_skipped(batch, now.time, stage, own, [&](int index, int64_t row, std::span<T> held) {
-      std::ranges::copy(held, Base::units_in(Base::plane(index), row, own.units).begin());
-    });
+    const auto give_back = [&](const State& state, int64_t row, std::span<T> held) {
+      std::ranges::copy(held, Base::units_in(Base::plane(state.plane), row, own.units).begin());
+    };
+    Base::for_each_skipped(held_, batch, own.rows, now.time, stage, own.units, give_back);
     move_ports(false);
   }
 
-  // Calls visit(plane, row, room for its gradient) for the states that a stage would have written.
-  template <class Visit>
-  void for_each_skipped(const Batch& batch, int64_t time, int stage, Share own,
-                        const Visit& visit) const {
-    for (int64_t r = own.rows.begin; breaks_.can_skip() && r < own.rows.end; ++r) {
-      if (!breaks_.skips(batch.rows[r], time)) continue;
-      if (writes_hidden(stage)) visit(kHidden, r, Base::units_in(held_, r, own.units));
-      if (writes_cell(stage)) visit(kCell, r, Base::units_in(held_, batch_rows_ + r, own.units));
-    }
-  }
-  bool writes_hidden(int stage) const { return stage == spec_.stages.count - 1; }
-  bool writes_cell(int stage) const { return stage == 0 && is_lstm(Base::layer_.cell); }
-
   // No gradient passes a reset. Those of a skipped step go around the cell, which sees zeros.
   void hold_gradients(const Batch& batch, int64_t time, int stage, Share own) const {
-    if (writes_hidden(stage))
-      Base::reset(Base::plane(kHidden), batch, own.rows, time + 1, own.units);
-    if (writes_cell(stage)) Base::reset(Base::plane(kCell), batch, own.rows, time + 1, own.units);
-    for_each_skipped(batch, time, stage, own, [&](int index, int64_t row, std::span<T> held) {
-      const std::span<T> gradient = Base::units_in(Base::plane(index), row, own.units);
+    for (const State& state : spec_.states) {
+      if (state.stage != stage) continue;
+      Base::reset(Base::plane(state.plane), batch, own.rows, time + 1, own.units);
+    }
+    const auto hold = [&](const State& state, int64_t row, std::span<T> held) {
+      const std::span<T> gradient = Base::units_in(Base::plane(state.plane), row, own.units);
       std::ranges::copy(gradient, held.begin());
       std::ranges::fill(gradient, T{0});
-      if (index != kHidden) return;
+      if (state.plane != kHidden) return;
       const std::span<T> from_y = Base::units_in(Base::plane(kNextHidden), row, own.units);
       kernels_.add_column_sums(from_y.data(), 0, 1, own.units.size(), held.data());
       std::ranges::fill(from_y, T{0});
-    });
+    };
+    Base::for_each_skipped(held_, batch, own.rows, time, stage, own.units, hold);
   }
 
   void pack_operands(const Batch& batch, const Chunk& chunk, int part) const {
@@ -356,7 +348,7 @@ class BackwardJob : public Job<T> {
   T* const slots_;   // the chunk's
   T* const strips_;  // for each part, some units' slots, transposed
   T* const x_;       // the chunk's gradient of X
-  T* const held_;    // the gradients of h and of c, of the rows that skip a step
+  T* const held_;    // the states' gradients, of the rows that skip a step
   const Reversed<T> input_;
   std::array<Reversed<T>, kMaxStages> stages_;
 };

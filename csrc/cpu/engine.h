@@ -4,26 +4,16 @@
 
 #include <array>
 #include <cstdint>
-#include <functional>
 #include <span>
 
-#include "core/interruption.h"
 #include "core/layer.h"
 #include "core/shape.h"
-#include "cpu/kernels/kernels.h"
+#include "cpu/machine.h"
 
 namespace onnxrnn::cpu {
 
 // For each direction and operand.
 using Views = std::array<std::array<View, kOperands>, 2>;
-
-struct Machine {
-  const KernelSet* kernels;
-  int threads;
-  // Calls work(0) to work(count - 1), each once, on as many or as few threads as it likes.
-  void (*run)(int count, const std::function<void(int)>& work);
-  InterruptCheck check = nullptr;
-};
 
 struct PackedLayer;
 

@@ -11,7 +11,7 @@ namespace {
 // A stage's products for this many bytes' worth of units go straight on to the cell, from L1.
 constexpr int64_t kBlockBytes = 8192;
 // X is multiplied by W this many rows at a time, so that the results wait in L2.
-constexpr int64_t kChunkRows = 128;
+constexpr int64_t kForwardChunkRows = 128;
 
 template <class T>
 class ForwardJob : public Job<T> {
@@ -26,8 +26,8 @@ class ForwardJob : public Job<T> {
              Interruption& interruption)
       : Base(problem, machine, direction, dealt.rows, parts, scratch, interruption),
         dealt_(dealt),
-        chunk_rows_(std::min(std::max(kChunkRows, batch_rows_),
-                             batch_rows_ * std::min(dealt.rows[0].length, kChunkRows))),
+        chunk_rows_(std::min(std::max(kForwardChunkRows, batch_rows_),
+                             batch_rows_ * std::min(dealt.rows[0].length, kForwardChunkRows))),
         x_row_(stride_for<T>(sizes_.input)),
         input_row_(stride_for<T>(whole_groups(sizes_.hidden) * spec_.input.gates.count)),
         strip_(whole_groups(kernels_.tile_vectors * lanes_)),
@@ -35,7 +35,7 @@ class ForwardJob : public Job<T> {
         x_(scratch.take<T>({chunk_rows_, x_row_})),
         inputs_(scratch.take<T>({chunk_rows_, input_row_})),
         blocks_(scratch.take<T>({parts, block_size_})),
-        held_cells_(breaks_.can_skip() ? scratch.take<T>({batch_rows_, plane_row_}) : nullptr),
+        held_(Base::take_held_states(scratch)),
         quantised_x_(chunk_rows_ * quantised_row(sizes_.input)),
         quantised_size_(quantised_x_ +
                         batch_rows_ * quantised_row(std::max(sizes_.hidden, sizes_.output))),
@@ -98,11 +98,11 @@ class ForwardJob : public Job<T> {
       }
     }
     const Range rows = piece_of(batch.count, part, crew_.parts());
-    Base::load_state(views_[kInitialH], batch, rows, sizes_.output, Base::plane(kHidden));
-    Base::load_state(views_[kInitialC], batch, rows, sizes_.hidden, Base::plane(kCell));
-    if (!breaks_.any()) return;
-    Base::reset(Base::plane(kHidden), batch, rows, 0, {0, sizes_.output});
-    Base::reset(Base::plane(kCell), batch, rows, 0, {0, sizes_.hidden});
+    for (const State& state : spec_.states) {
+      const int64_t units = Base::units_of(state.stage);
+      Base::load_state(views_[state.initial], batch, rows, units, Base::plane(state.plane));
+      if (breaks_.any()) Base::reset(Base::plane(state.plane), batch, rows, 0, {0, units});
+    }
   }
 
   void gather(const Batch& batch, const Chunk& chunk, int part) const {
@@ -201,23 +201,22 @@ class ForwardJob : public Job<T> {
     }
 
     // Rows that skip the step take it with the others, and then get their states back.
-    const bool has_cell = stage == 0 && is_lstm(Base::layer_.cell);
-    const bool is_last = stage == spec_.stages.count - 1;
-    const auto copy_skipping = [&](bool needed, T* source, T* target) {
-      for (int64_t r = 0; needed && breaks_.can_skip() && r < step.rows; ++r) {
-        if (!breaks_.skips(batch.rows[r], time)) continue;
-        std::ranges::copy(Base::units_in(source, r, units),
-                          Base::units_in(target, r, units).begin());
-      }
+    const Range rows{0, step.rows};
+    const auto hold = [&](const State& state, int64_t row, std::span<T> held) {
+      std::ranges::copy(Base::units_in(step.planes[state.plane], row, units), held.begin());
     };
-    copy_skipping(has_cell, step.planes[kCell], held_cells_);
+    const auto give_back = [&](const State& state, int64_t row, std::span<T> held) {
+      std::ranges::copy(held, Base::units_in(step.planes[state.next_plane()], row, units).begin());
+    };
+    Base::for_each_skipped(held_, batch, rows, time, stage, units, hold);
     if (step.rows > 1 || !breaks_.skips(batch.rows[0], time)) compute();
-    copy_skipping(has_cell, held_cells_, step.planes[kCell]);
-    copy_skipping(is_last, step.planes[kHidden], step.planes[kNextHidden]);
+    Base::for_each_skipped(held_, batch, rows, time, stage, units, give_back);
     move_ports(true);
     // Now, as all parts read the state in the next step.
-    if (has_cell) Base::reset(step.planes[kCell], batch, {0, step.rows}, time + 1, units);
-    if (is_last) Base::reset(step.planes[kNextHidden], batch, {0, step.rows}, time + 1, units);
+    for (const State& state : spec_.states) {
+      if (state.stage != stage) continue;
+      Base::reset(step.planes[state.next_plane()], batch, rows, time + 1, units);
+    }
   }
 
   void run_blocks(int64_t time, int stage, Range units, int part, Step<T>& step) const {
@@ -255,14 +254,18 @@ class ForwardJob : public Job<T> {
     const Range rows = piece_of(batch.count, part, crew_.parts());
     for (int64_t r = rows.begin; r < rows.end; ++r) {
       const Row row = batch.rows[r];
-      const auto store_state = [&](Operand state, int index, int64_t columns) {
-        if (views_[state].data == nullptr) return;
-        if (row.length == 0) return Base::clear(views_[state], 0, row.index, columns);
-        kernels_.store(Base::transfer(views_[state], batch, {r, r + 1}, 0, {0, columns},
-                                      Base::plane(index), plane_row_));
-      };
-      store_state(kFinalH, row.length % 2 == 0 ? kHidden : kNextHidden, sizes_.output);
-      store_state(kFinalC, kCell, sizes_.hidden);
+      for (const State& state : spec_.states) {
+        const View& target = views_[state.final];
+        if (target.data == nullptr) continue;
+        const int64_t units = Base::units_of(state.stage);
+        if (row.length == 0) {
+          Base::clear(target, 0, row.index, units);
+        } else {
+          T* const last = Base::plane(row.length % 2 == 0 ? state.plane : state.next_plane());
+          kernels_.store(
+              Base::transfer(target, batch, {r, r + 1}, 0, {0, units}, last, plane_row_));
+        }
+      }
       Base::clear_padding(row);
       Base::clear_skipped_records(row, batch.first + r * dealt_.groups);
     }
@@ -274,10 +277,10 @@ class ForwardJob : public Job<T> {
   const int64_t input_row_;
   const int64_t strip_;  // units, as many as the tile for many rows is wide
   const int64_t block_size_;
-  T* const x_;           // a chunk of X
-  T* const inputs_;      // its product with W
-  T* const blocks_;      // for each part, a block of a stage's product
-  T* const held_cells_;  // of the rows that skip a step
+  T* const x_;       // a chunk of X
+  T* const inputs_;  // its product with W
+  T* const blocks_;  // for each part, a block of a stage's product
+  T* const held_;    // the states of the rows that skip a step
   const int64_t quantised_x_;
   const int64_t quantised_size_;
   T* const quantised_;  // for each part, a chunk of X and then a stage's operand; null unless int8

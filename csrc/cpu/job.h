@@ -108,7 +108,7 @@ class Job {
   int64_t whole_vectors(int64_t size) const { return (size + lanes_ - 1) & -lanes_; }
   // Parts meet at cache lines, so that no two write to one.
   Range share_of(int64_t units, int part) const {
-    return piece_of(units, part, crew_.parts(), 64 / sizeof(T));
+    return piece_of(units, part, crew_.parts(), kCacheLine / sizeof(T));
   }
   // One gate's rows of a matrix among `views`, which are the operands or their gradients.
   View gate_of(const std::array<View, kOperands>& views, Operand matrix, int gate) const {
@@ -164,6 +164,24 @@ class Job {
   // Some units of one row of a plane.
   std::span<T> units_in(T* plane, int64_t row, Range units) const {
     return {plane + row * plane_row_ + units.begin, static_cast<size_t>(units.size())};
+  }
+  // Room for each state of the rows that skip a step; null without a mask.
+  T* take_held_states(Scratch& scratch) const {
+    if (!breaks_.can_skip()) return nullptr;
+    return scratch.take<T>({spec_.states.count, batch_rows_, plane_row_});
+  }
+  // Calls visit(state, row, room for its units) for each state that `stage` writes, in each of
+  // `rows` that skips `step`. `held` comes from take_held_states.
+  template <class Visit>
+  void for_each_skipped(T* held, const Batch& batch, Range rows, int64_t step, int stage,
+                        Range units, const Visit& visit) const {
+    for (int64_t r = rows.begin; breaks_.can_skip() && r < rows.end; ++r) {
+      if (!breaks_.skips(batch.rows[r], step)) continue;
+      for (int index = 0; index < spec_.states.count; ++index) {
+        const State& state = spec_.states[index];
+        if (state.stage == stage) visit(state, r, units_in(held, index * batch_rows_ + r, units));
+      }
+    }
   }
   // Zeroes those units of each of `rows` that has a reset before `step`.
   void reset(T* plane, const Batch& batch, Range rows, int64_t step, Range units) const;

@@ -10,7 +10,6 @@ namespace {
 
 constexpr std::array<char, 8> kMagic{'O', 'N', 'N', 'X', 'R', 'N', 'N', 'P'};
 constexpr uint32_t kVersion = 1;
-constexpr int64_t kLine = 64;
 enum Flag : uint8_t { kInputForget = 1, kHasPeepholes = 2 };
 
 struct Header {
@@ -55,7 +54,7 @@ PackedSections sections_of(const CellSpec& spec, const Sizes<int64_t>& sizes, El
     sections.layouts[index] = {product_of(spec, index).gates.count, units,  depth, kStoredWidth,
                                panel_stride(depth, storage),        storage};
     sections.offsets[index] = sections.bytes;
-    sections.bytes += round_up(sections.layouts[index].bytes_for(units), kLine);
+    sections.bytes += round_up(sections.layouts[index].bytes_for(units), kCacheLine);
   }
   return sections;
 }

@@ -23,7 +23,7 @@ inline int64_t round_up(int64_t size, int64_t multiple) {
 // A stride for rows of `size`: an odd number of cache lines, so that they use all the L1's sets.
 template <class T>
 int64_t stride_for(int64_t size) {
-  constexpr int64_t kLine = 64 / sizeof(T);
+  constexpr int64_t kLine = kCacheLine / sizeof(T);
   return round_up(size, kLine) | kLine;
 }
 

@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <span>
 
-#include "feedforward/kernels.h"
+#include "cpu/kernels/windows.h"
 
 namespace onnxrnn::feedforward {
+
+using cpu::Phase;
 
 // Saved graphs hold a form as a list of these numbers, in this order.
 struct Form {

@@ -6,11 +6,13 @@
 #include <cstddef>
 #include <span>
 
-#include "cpu/engine.h"
+#include "cpu/machine.h"
 #include "cpu/stored_panel.h"
 #include "feedforward/form.h"
 
 namespace onnxrnn::feedforward {
+
+using Activation = cpu::OutputActivation;
 
 struct Description {
   uint8_t kind = kKind;
@@ -67,7 +69,7 @@ struct Images {
   int64_t channel;
 };
 
-// `x` has any strides, and `y` is dense. `last_first` is as in cpu::Problem.
+// `x` has any strides, and `y` is dense. `last_first` is as in cpu::Product.
 void run(const Layer& layer, Images<const float> x, const Images<float>& y,
          const cpu::Machine& machine, bool last_first);
 

@@ -13,6 +13,7 @@ namespace {
 
 using cpu::kStoredWidth;
 using cpu::Range;
+using cpu::Windows;
 
 constexpr int64_t kBlockFloats = 6144;  // of rows and sums, for any L1
 constexpr int64_t kRowGrain = 24;       // every instruction set's tiles divide it
@@ -87,7 +88,7 @@ Images<const float> with_channels_last(const Images<const float>& x, int64_t cha
     const Range own = cpu::piece_of(positions, part, parts, kStoredWidth);
     for_each_line(own, lines.sizes[1], lines.sizes[2],
                   [&](int64_t image, int64_t row, int64_t column, int64_t count, int64_t done) {
-                    machine.kernels->feedforward->copy(
+                    machine.kernels->windows->copy(
                         {at(lines, image, row, column), lines.strides[2], x.channel},
                         {copy + (own.begin + done) * channels, channels, 1}, count, channels);
                   });
@@ -197,12 +198,12 @@ class Convolution {
     };
     if (is_depthwise_) {
       each_line(layout_.outputs, sums, sums_stride_, [&](const Windows& line) {
-        kernels_.feedforward->depthwise(line, reinterpret_cast<const float*>(weights(0, 0)),
-                                        layout_.panel);
+        kernels_.windows->depthwise(line, reinterpret_cast<const float*>(weights(0, 0)),
+                                    layout_.panel);
       });
       return finish(windows, group, columns, sums);
     }
-    if (gathers_) each_line(layout_.channels, rows, rows_stride_, kernels_.feedforward->gather);
+    if (gathers_) each_line(layout_.channels, rows, rows_stride_, kernels_.windows->gather);
     for (int64_t first = columns.begin; first < columns.end; first += sums_stride_) {
       const int64_t count = std::min(sums_stride_, columns.end - first);
       const auto multiply = [&](const float* a, int64_t a_row, int64_t height, float* target) {
@@ -245,13 +246,13 @@ class Convolution {
                     float* const own = sums + done * sums_stride_;
                     float* const y =
                         at(y_, image, row, column) + (group * layout_.outputs + first) * y_.channel;
-                    kernels_.feedforward->finish({layer_.activation, layer_.low, layer_.high, bias,
-                                                  bias + layout_.products * layout_.columns, own,
-                                                  sums_stride_, count, outputs, in_place ? own : y,
-                                                  in_place ? sums_stride_ : y_.strides[2]});
+                    kernels_.windows->finish({layer_.activation, layer_.low, layer_.high, bias,
+                                              bias + layout_.products * layout_.columns, own,
+                                              sums_stride_, count, outputs, in_place ? own : y,
+                                              in_place ? sums_stride_ : y_.strides[2]});
                     if (!in_place) return;
-                    kernels_.feedforward->copy({own, 1, sums_stride_},
-                                               {y, y_.channel, y_.strides[2]}, outputs, count);
+                    kernels_.windows->copy({own, 1, sums_stride_}, {y, y_.channel, y_.strides[2]},
+                                           outputs, count);
                   });
   }
 

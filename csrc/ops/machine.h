@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/engine.h"
+#include "cpu/machine.h"
 
 namespace onnxrnn::ops {
 

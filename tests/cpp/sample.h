@@ -37,7 +37,7 @@ inline std::vector<Shape> shapes_of(std::initializer_list<std::array<int64_t, 4>
         const int64_t output = cell == CellKind::ProjectedLstm ? projected : hidden;
         shapes.push_back({cell, {steps, batch, input, hidden, output}, busy});
       }
-      if (cell != CellKind::Sru) shapes.push_back({cell, shapes.back().sizes, true, true});
+      shapes.push_back({cell, shapes.back().sizes, true, true});
     }
   }
   return shapes;
@@ -147,7 +147,7 @@ class Sample {
     if (operand == kInitialH) return !sru && busy_;
     if (operand == kHighway) return sru;
     if (operand == kCellMask) return sru && busy_;
-    if (operand == kFinalC) return lstm;
+    if (operand == kFinalC) return lstm || sru;
     return operand != kLengths;
   }
 

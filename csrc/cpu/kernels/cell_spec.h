@@ -63,9 +63,28 @@ struct Port {
   int block = 0;  // which H columns of the operand
 };
 
+// A plane whose values one step hands to the next. The drivers load it, store it, zero it at a
+// reset, and keep it through a step that the mask skips.
+struct State {
+  Operand initial;
+  Operand final;
+  int plane;
+  int stage;  // that writes it
+
+  // Products still read h while its successor is written. Any other state is updated in place.
+  constexpr int next_plane() const { return plane == kHidden ? int{kNextHidden} : plane; }
+};
+
+// Every cell lists h, even one that never reads it: a skipped step repeats the last output.
+constexpr State hidden_state(int stage = 0) {
+  return {kInitialH, kFinalH, kHidden, stage};
+}
+inline constexpr State kCellState{kInitialC, kFinalC, kCell, 0};
+
 struct CellSpec {
   ProductSpec input;
   List<ProductSpec, kMaxStages> stages;
+  List<State, 2> states;
   List<Term, 11> terms;
   List<Port, 7> ports;
   int planes;

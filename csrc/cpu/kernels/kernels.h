@@ -8,10 +8,7 @@
 
 #include "core/layer.h"
 #include "cpu/kernels/cell_spec.h"
-
-namespace onnxrnn::feedforward {
-struct Kernels;
-}
+#include "cpu/kernels/windows.h"
 
 namespace onnxrnn::cpu {
 
@@ -33,6 +30,8 @@ constexpr int64_t size_of(ElementType type) {
   }
   __builtin_unreachable();
 }
+
+inline constexpr int kCacheLine = 64;
 
 // How many columns a panel of stored weights has, on every instruction set.
 inline constexpr int kStoredWidth = 16;
@@ -243,7 +242,7 @@ struct KernelSet {
   Kernels<float> single;
   Kernels<double> wide;
   std::array<TinyKernels, 4> tiny;  // for the first four of CellKind
-  const feedforward::Kernels* feedforward;
+  const WindowKernels* windows;
   const Int8Kernels* int8;
 
   auto stored_product(ElementType type) const {

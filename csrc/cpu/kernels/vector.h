@@ -15,11 +15,12 @@
 #include <arm_neon.h>
 #endif
 
+#include "cpu/kernels/kernels.h"
+
 #define ONNXRNN_INLINE [[gnu::always_inline]] inline
 
 namespace onnxrnn::cpu::ONNXRNN_ISA {
 
-inline constexpr int kCacheLine = 64;
 inline constexpr int kVectorBytes = ONNXRNN_VECTOR_BYTES;
 #if ONNXRNN_VECTOR_BYTES == 64 || defined(__aarch64__)
 inline constexpr int kRegisters = 32;

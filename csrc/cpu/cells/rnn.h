@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/kernels/site.h"
+#include "cpu/cells/site.h"
 
 namespace onnxrnn::cpu::ONNXRNN_ISA {
 
@@ -12,6 +12,7 @@ struct RnnCell {
   static constexpr CellSpec kSpec{
       .input = {.matrix = kW, .gates = {0}},
       .stages = {{.matrix = kR, .gates = {0}, .saved = kOldHidden}},
+      .states = {hidden_state()},
       .terms = {{kInputBias, 0, 0, 0}, {kRecurrentBias, 0, 0, 0}},
       .ports = {{kY, kNextHidden}},
       .planes = kOwnPlanes,

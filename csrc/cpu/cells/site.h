@@ -2,7 +2,7 @@
 
 // What a cell sees: one vector of hidden units of one sequence at one step.
 
-#include "cpu/kernels/activations.h"
+#include "cpu/cells/activations.h"
 
 namespace onnxrnn::cpu::ONNXRNN_ISA {
 
@@ -61,14 +61,15 @@ struct Site {
 
   template <Role As>
   ONNXRNN_INLINE V apply(V x) const {
-    return activate(function<As>(), clipped<As>(x));
+    return value_at<As>(clipped<As>(x));
   }
 
   template <Role As>
   ONNXRNN_INLINE Activated differentiate(V x) const {
     const V bounded = clipped<As>(x);
-    const V value = activate(function<As>(), bounded);
-    const V derivative = slope(function<As>(), bounded, value);
+    const V value = value_at<As>(bounded);
+    const V derivative = is_usual<As>() ? usual_slope<As.usual>(value)
+                                        : slope(options.functions[As.index], bounded, value);
     return {value, clips<As>() ? keep(bounded == x, derivative) : derivative};
   }
 
@@ -80,8 +81,12 @@ struct Site {
     return step.records + row * step.record_row + index * step.width + unit;
   }
   template <Role As>
-  ONNXRNN_INLINE Function<T> function() const {
-    return Plain ? Function<T>{As.usual, 0, 0} : options.functions[As.index];
+  ONNXRNN_INLINE bool is_usual() const {
+    return Plain || options.functions[As.index].kind == As.usual;
+  }
+  template <Role As>
+  ONNXRNN_INLINE V value_at(V x) const {
+    return is_usual<As>() ? activate_usual<As.usual>(x) : activate(options.functions[As.index], x);
   }
   template <Role As>
   ONNXRNN_INLINE bool clips() const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/kernels/site.h"
+#include "cpu/cells/site.h"
 
 namespace onnxrnn::cpu::ONNXRNN_ISA {
 
@@ -17,6 +17,7 @@ struct SruCell {
   static constexpr CellSpec kSpec{
       .input = {.matrix = kW, .gates = {kForget, kReset, kNew}},
       .stages = {ProductSpec{}},
+      .states = {hidden_state(), kCellState},
       .terms = {{kInputBias, kForget, kForget, kForget}, {kInputBias, kReset, kReset, kReset}},
       .ports = {{kHighway, kHighwayPlane},
                 {kCellMask, kMaskPlane},
@@ -61,7 +62,7 @@ struct SruCell {
     const auto squashed =
         site.template differentiate<kG>(fma(forget.value, old, (1 - forget.value) * fresh));
     const V mask = site.has_mask() ? site.saved(kSavedMask) : V{} + 1;
-    const V d_hidden = site.plane(kNextHidden);
+    const V d_hidden = site.hidden_gradient();
     const V d_masked = d_hidden * reset.value;
     const V d_cell =
         fma(d_masked * mask, squashed.slope, site.plane(kCell) + site.plane(kCellTrace));
@@ -69,6 +70,7 @@ struct SruCell {
     site.set_slot(kReset,
                   d_hidden * (squashed.value * mask - site.saved(kSavedHighway)) * reset.slope);
     site.set_slot(kNew, d_cell * (1 - forget.value));
+    site.clear_plane(kHidden);
     site.set_plane(kCell, d_cell * forget.value);
     site.set_plane(kHighwayPlane, d_hidden * (1 - reset.value));
     if (site.has_mask()) site.set_plane(kMaskPlane, d_masked * squashed.value);

@@ -1,13 +1,24 @@
 #pragma once
 
-// The vectorised steps around a layer's product. Strides count floats.
+// The vectorised steps before and after the product of a convolution or a linear layer. Strides
+// count floats.
 
 #include <cstdint>
 
-namespace onnxrnn::feedforward {
+namespace onnxrnn::cpu {
 
 // Packed weights hold these numbers.
-enum class Activation : uint8_t { None, Clip, Leaky, Sigmoid, Tanh, HardSwish, Silu, Elu, Glu };
+enum class OutputActivation : uint8_t {
+  None,
+  Clip,
+  Leaky,
+  Sigmoid,
+  Tanh,
+  HardSwish,
+  Silu,
+  Elu,
+  Glu
+};
 
 // One axis of a plain convolution. Tap k of output t reads input start + t * step + k * dilation,
 // or zero outside [0, size).
@@ -41,7 +52,7 @@ struct Windows {
 
 // target = activation(sums + bias). For Glu, a panel of gates follows each panel of values.
 struct Finish {
-  Activation activation;
+  OutputActivation activation;
   float low;  // also Elu's alpha
   float high;
   const float* bias;
@@ -61,11 +72,11 @@ struct Matrix {
   int64_t column;
 };
 
-struct Kernels {
+struct WindowKernels {
   void (*gather)(const Windows&);  // as [taps down, taps across, channels]
   void (*depthwise)(const Windows&, const float* weights, int64_t panel);
   void (*finish)(const Finish&);
   void (*copy)(Matrix<const float> source, Matrix<float> target, int64_t rows, int64_t columns);
 };
 
-}  // namespace onnxrnn::feedforward
+}  // namespace onnxrnn::cpu

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/kernels/site.h"
+#include "cpu/cells/site.h"
 
 namespace onnxrnn::cpu::ONNXRNN_ISA {
 
@@ -50,6 +50,7 @@ struct GruCell : GruBase {
         .input = {.matrix = kW, .gates = {kUpdate, kReset, kNew}},
         .stages = {{.matrix = kR, .gates = {kUpdate, kReset}, .saved = kOldHidden},
                    {kR, {kNew}, kNew, kResetHiddenPlane, kResetHidden}},
+        .states = {hidden_state(1)},
         .terms = {},
         .ports = {{kY, kNextHidden, 1}},
         .planes = kOwnPlanes + 2,
@@ -98,6 +99,7 @@ struct GruLinearBeforeResetCell : GruBase {
   static constexpr CellSpec kSpec{
       .input = {.matrix = kW, .gates = {kNew, kUpdate, kReset}},
       .stages = {{kR, {kUpdate, kReset, kNew}, kUpdateSlot, kHidden, kOldHidden}},
+      .states = {hidden_state()},
       .terms = {{kInputBias, kUpdate, kUpdate, kUpdateSlot},
                 {kRecurrentBias, kUpdate, kUpdate, kUpdateSlot},
                 {kInputBias, kReset, kReset, kResetSlot},

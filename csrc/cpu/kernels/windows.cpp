@@ -1,6 +1,6 @@
 // Compiled once for each instruction set.
 
-#include "feedforward/kernels.h"
+#include "cpu/kernels/windows.h"
 
 #include "cpu/kernels/maths.h"
 #include "cpu/kernels/pack.h"
@@ -8,10 +8,6 @@
 namespace onnxrnn::cpu::ONNXRNN_ISA {
 namespace {
 
-using feedforward::Finish;
-using feedforward::Matrix;
-using feedforward::Phase;
-using feedforward::Windows;
 using Floats = Vec<float>;
 using Plain = Native<float>;
 constexpr int kWidth = kLanes<float>;
@@ -166,7 +162,7 @@ void finish_with(const Finish job, const Activate activate) {
 }
 
 void finish(const Finish& job) {
-  using enum feedforward::Activation;
+  using enum OutputActivation;
   const auto each = [&](auto function) {
     finish_with(job, [=](const auto& biased, int64_t column)
                          __attribute__((always_inline)) { return function(biased(column)); });
@@ -243,6 +239,6 @@ void copy(Matrix<const float> source, Matrix<float> target, int64_t rows, int64_
 
 }  // namespace
 
-extern constinit const feedforward::Kernels kFeedforward{gather, depthwise, finish, copy};
+extern constinit const WindowKernels kWindows{gather, depthwise, finish, copy};
 
 }  // namespace onnxrnn::cpu::ONNXRNN_ISA

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/kernels/site.h"
+#include "cpu/cells/site.h"
 
 namespace onnxrnn::cpu::ONNXRNN_ISA {
 
@@ -58,6 +58,9 @@ template <class Cell, int Halves, int Rows>
 class TinySite {
   static constexpr int kWidth = kLanes<float>;
   static constexpr int kVectors = (Halves + 1) / 2;
+  static_assert(std::ranges::all_of(Cell::kSpec.states,
+                                    [](const State& state) { return state.plane < kOwnPlanes; }),
+                "a TinyRun has room for no states but h and c");
 
  public:
   using V = Many<Rows * kVectors>;
@@ -136,9 +139,7 @@ class TinySite {
   }
   template <Role As>
   ONNXRNN_INLINE V apply(V x) const {
-    return V::of(ONNXRNN_EACH(i) {
-      return As.usual == ActivationKind::Sigmoid ? sigmoid(x.parts[i]) : tanh(x.parts[i]);
-    });
+    return V::of(ONNXRNN_EACH(i) { return activate_usual<As.usual>(x.parts[i]); });
   }
 
  private:

@@ -1,8 +1,6 @@
 // The private operator behind frozen convolutions and linear layers. Users' files hold its calls:
 // add an argument only at the end, with a default.
 
-#include <ATen/EmptyTensor.h>
-
 #include "cpu/scratch.h"
 #include "feedforward/layer.h"
 #include "ops/functorch.h"
@@ -95,7 +93,7 @@ Tensor forward(const Tensor& given, const Tensor& packed, std::span<const int64_
            ", got one of ", c10::ArrayRef<int32_t>(own));
   }
   const auto result = result_of(layer.form, given, given.sizes());
-  Tensor y = at::detail::empty_strided_cpu(result.sizes, result.strides, at::kFloat);
+  Tensor y = ops::internals::empty_strided(result.sizes, result.strides, at::kFloat);
   cpu::prefer_huge_pages(y.mutable_data_ptr(), y.nbytes());
   Tensor copy;
   if ((given.dim() > 4 && !given.is_contiguous()) ||
@@ -109,23 +107,18 @@ Tensor forward(const Tensor& given, const Tensor& packed, std::span<const int64_
   return y;
 }
 
-void replace_arguments(const ops::Invocation& invocation, Tensor result) {
-  torch::jit::drop(invocation.stack, invocation.count() - 1);
-  invocation.stack.back() = std::move(result);
-}
-
 void cpu_kernel(const ops::Invocation& invocation) {
   const ops::Arguments arguments = invocation.arguments();
   c10::SmallVector<int64_t, kFormSize> form;
   for (const c10::IValue& number : arguments[2].toListRef()) form.push_back(number.toInt());
-  replace_arguments(invocation, forward(arguments[0].toTensor(), arguments[1].toTensor(), form));
+  invocation.finish(forward(arguments[0].toTensor(), arguments[1].toTensor(), form));
 }
 
 void meta_kernel(const ops::Invocation& invocation) {
   const Tensor& x = invocation.arguments()[0].toTensor();
   const Form form = parse_form(invocation.arguments()[2].toIntVector());
   const auto result = result_of(form, x, x.sym_sizes());
-  replace_arguments(invocation, x.new_empty_strided_symint(result.sizes, result.strides));
+  invocation.finish(x.new_empty_strided_symint(result.sizes, result.strides));
 }
 
 void vmap_kernel(const ops::Invocation& invocation) {
@@ -157,7 +150,7 @@ Tensor pack(at::ScalarType storage, const Tensor& weight, const Tensor& bias, co
       }
       return tensor.const_data_ptr<float>();
     };
-    Tensor packed = at::detail::empty_cpu({size}, at::kByte);
+    Tensor packed = ops::internals::empty({size}, at::kByte);
     write_packed(description,
                  {floats(weight, "weight", rows * (form.inputs / form.groups) * form.taps()),
                   floats(bias, "bias", rows), floats(slopes, "slopes", rows),

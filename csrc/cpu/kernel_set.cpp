@@ -1,15 +1,15 @@
-// Compiled once for each instruction set. Nothing here runs before the table is chosen.
+// The table of all kernels and cells, compiled once for each instruction set. Nothing here runs
+// before the table is chosen.
 
-#include "cpu/kernels/kernels.h"
-
-#include "cpu/kernels/cells/gru.h"
-#include "cpu/kernels/cells/lstm.h"
-#include "cpu/kernels/cells/rnn.h"
-#include "cpu/kernels/cells/sru.h"
+#include "cpu/cells/gru.h"
+#include "cpu/cells/lstm.h"
+#include "cpu/cells/rnn.h"
+#include "cpu/cells/sru.h"
+#include "cpu/cells/tiny.h"
 #include "cpu/kernels/dot.h"
+#include "cpu/kernels/kernels.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/pack.h"
-#include "cpu/kernels/tiny.h"
 #include "cpu/kernels/transfer.h"
 
 namespace onnxrnn::cpu::ONNXRNN_ISA {
@@ -47,7 +47,7 @@ constexpr Kernels<T> kernels() noexcept {
 
 }  // namespace
 
-extern const feedforward::Kernels kFeedforward;
+extern const WindowKernels kWindows;
 extern const Int8Kernels kInt8;
 
 extern constinit const KernelSet kKernels{
@@ -56,7 +56,7 @@ extern constinit const KernelSet kKernels{
     kernels<double>(),
     {tiny_kernels<RnnCell>(), tiny_kernels<GruCell>(), tiny_kernels<GruLinearBeforeResetCell>(),
      tiny_kernels<LstmCell<false>>()},
-    &kFeedforward,
+    &kWindows,
     &kInt8};
 
 }  // namespace onnxrnn::cpu::ONNXRNN_ISA

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/kernels/site.h"
+#include "cpu/cells/site.h"
 
 namespace onnxrnn::cpu::ONNXRNN_ISA {
 
@@ -25,6 +25,7 @@ struct LstmCell {
     CellSpec spec{
         .input = {.matrix = kW, .gates = gates},
         .stages = {{.matrix = kR, .gates = gates, .saved = kOldHidden}},
+        .states = {hidden_state(Projected ? 1 : 0), kCellState},
         .terms = {},
         .ports = {{kY, kNextHidden, Projected ? 1 : 0}, {kCells, kCellTrace}},
         .planes = kGateTrace + kGateCount + 1,
