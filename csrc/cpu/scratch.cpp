@@ -1,18 +1,17 @@
 #include "cpu/scratch.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <memory>
 #include <new>
 #include <vector>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
+#include "cpu/range.h"
 
 namespace onnxrnn::cpu {
 namespace {
 
-constexpr size_t kLine = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 
 // Under AddressSanitizer each array is an allocation of its exact size, so that overruns show.
@@ -21,25 +20,47 @@ constexpr bool kPooled = false;
 #else
 constexpr bool kPooled = true;
 #endif
-// Slabs are whole huge pages, which spread packed weights evenly over the L2's sets.
-constexpr size_t kSlabAlignment = kPooled ? kHugePage : kLine;
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef __linux__
+  // It is only advice: a refusal is harmless.
+  if (std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+}
 
 }  // namespace
 
+// Pooled slabs are whole huge pages, which spread packed weights evenly over the L2's sets. Each is
+// a mapping of its own: in malloc's heap, the advice would outlast it and apply to others' memory.
 struct Slab {
   struct Release {
-    void operator()(std::byte* bytes) const {
-      ::operator delete(bytes, std::align_val_t{kSlabAlignment});
+    size_t mapped;
+
+    void operator()(void* bytes) const {
+      kPooled ? static_cast<void>(munmap(bytes, mapped))
+              : ::operator delete(bytes, std::align_val_t{kCacheLine});
     }
   };
-  std::unique_ptr<std::byte, Release> bytes;
+  std::unique_ptr<void, Release> memory;
+  void* start;
   size_t size;
   size_t used = 0;
 
-  explicit Slab(size_t capacity)
-      : bytes(static_cast<std::byte*>(::operator new(capacity, std::align_val_t{kSlabAlignment}))),
-        size(capacity) {
-    if (kPooled) prefer_huge_pages(bytes.get(), size);
+  explicit Slab(size_t capacity) : memory(allocate(capacity)), start(memory.get()), size(capacity) {
+    if (!kPooled) return;
+    size_t mapped = memory.get_deleter().mapped;
+    advise_huge_pages(std::align(kHugePage, size, start, mapped), size);
+  }
+
+  static std::unique_ptr<void, Release> allocate(size_t size) {
+    if (!kPooled) return {::operator new(size, std::align_val_t{kCacheLine}), Release{}};
+    const size_t mapped = size + kHugePage;  // with room to begin on a huge page
+    void* const bytes =
+        mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (bytes == MAP_FAILED) throw std::bad_alloc();
+    return {bytes, Release{mapped}};
   }
 };
 
@@ -56,19 +77,12 @@ size_t total_size(const std::vector<Slab>& slabs) {
   return total;
 }
 
-size_t round_up(size_t size, size_t multiple) {
-  return (size + multiple - 1) / multiple * multiple;
-}
-
 }  // namespace
 
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef __linux__
-  // It is only advice: a refusal is harmless.
-  if (std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
-    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-#endif
+void prefer_huge_pages(void* data, size_t bytes) {
+  // From this size on, glibc maps new memory for one allocation alone, and unmaps it afterwards.
+  constexpr size_t kMappedAlone = size_t{32} << 20;
+  if (bytes >= kMappedAlone) advise_huge_pages(data, bytes);
 }
 
 Scratch::Scratch() : slabs_(std::move(thread_slabs())) {}
@@ -89,15 +103,16 @@ void* Scratch::take_bytes(size_t bytes, std::initializer_list<int64_t> extents) 
       throw std::bad_alloc();
     }
   }
-  if (!kPooled) return slabs_.emplace_back(bytes).bytes.get();
+  if (!kPooled) return slabs_.emplace_back(bytes).start;
 
-  bytes = round_up(std::max(bytes, size_t{1}), kLine);
+  bytes = round_up(std::max<int64_t>(static_cast<int64_t>(bytes), 1), kCacheLine);
   const auto roomy = std::ranges::find_if(
       slabs_, [&](const Slab& slab) { return slab.size - slab.used >= bytes; });
-  Slab& slab =
-      roomy != slabs_.end() ? *roomy : slabs_.emplace_back(round_up(bytes, kSlabAlignment));
+  Slab& slab = roomy != slabs_.end()
+                   ? *roomy
+                   : slabs_.emplace_back(round_up(static_cast<int64_t>(bytes), kHugePage));
   slab.used += bytes;
-  return slab.bytes.get() + slab.used - bytes;
+  return static_cast<std::byte*>(slab.start) + slab.used - bytes;
 }
 
 }  // namespace onnxrnn::cpu

@@ -36,8 +36,8 @@ class Scratch {
   std::vector<Slab> slabs_;
 };
 
-// For memory that is about to be filled: a fault for each small page can cost more than the
-// filling.
+// For a large allocation that is about to be filled: a fault for each small page can cost more than
+// the filling. A smaller one is left alone, as malloc will reuse its pages for others.
 void prefer_huge_pages(void* data, size_t bytes);
 
 }  // namespace onnxrnn::cpu
