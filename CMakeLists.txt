@@ -38,9 +38,10 @@ set(kernel_options -O2)
 if(ONNXRNN_SANITIZE)
   # Checks on each local array and pointer keep the unrolled tiles out of registers, and then they
   # take many minutes to compile. AddressSanitizer still checks every access to a buffer.
-  set(kernel_options -O1 -fno-sanitize-address-use-after-scope
+  set(kernel_options -fno-sanitize-address-use-after-scope
       -fno-sanitize=null,alignment,pointer-overflow,object-size)
-  add_compile_options(-fsanitize=${ONNXRNN_SANITIZE} -fno-sanitize-recover=all)
+  # The checks are the same at -O1, which compiles a third faster.
+  add_compile_options(-O1 -fsanitize=${ONNXRNN_SANITIZE} -fno-sanitize-recover=all)
   add_compile_definitions(ONNXRNN_EXACT_SCRATCH)
   add_link_options(-fsanitize=${ONNXRNN_SANITIZE})
 endif()

@@ -19,6 +19,7 @@ find_package(Threads REQUIRED)
 
 add_executable(onnxrnn_tests core_test.cpp engine_test.cpp feedforward_test.cpp int8_test.cpp
                kernels_test.cpp packed_test.cpp threads_test.cpp)
+target_include_directories(onnxrnn_tests PRIVATE .)
 target_link_libraries(onnxrnn_tests PRIVATE onnxrnn_feedforward GTest::gtest_main Threads::Threads)
 
 # AVX-512's vector width and tiles in AVX2's instructions, so that they are tested on any machine.

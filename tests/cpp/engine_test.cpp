@@ -36,7 +36,7 @@ TEST_P(Engine, ForwardMatchesTheEquations) {
   for (const Shape& shape : shapes()) {
     SCOPED_TRACE(shape);
     Sample<double> expected(shape);
-    Sample<double> wide(shape);
+    Sample<double> wide = expected;
     Sample<float> single(shape);
     run_scalar_model(expected);
     wide.run(machine(), false);
@@ -54,8 +54,8 @@ TEST_P(Engine, BackwardMatchesFiniteDifferencesOfTheEquations) {
   for (const Shape& shape : shapes()) {
     SCOPED_TRACE(shape);
     Sample<double> wide(shape);
-    Sample<double> ahead(shape);
-    Sample<double> behind(shape);
+    Sample<double> ahead = wide;
+    Sample<double> behind = wide;
     wide.run(machine(), true);
     std::mt19937 random(2);
     double slope = 0;

@@ -36,9 +36,10 @@ TEST_P(Packed, MatchesTheEquationsWhicheverInstructionSetPackedIt) {
     SCOPED_TRACE(shape);
     Sample<double> expected = sample_of<double>(shape);
     run_scalar_model(expected);
+    const Sample<float> inputs = sample_of<float>(shape);
     for (const ElementType storage : kStorages) {
-      Sample<float> alone = sample_of<float>(shape);
-      Sample<float> shared = alone;
+      Sample<float> alone = inputs;
+      Sample<float> shared = inputs;
       const auto bytes = alone.pack(packer, storage);
       ASSERT_EQ(bytes, alone.pack(*GetParam(), storage));
       check_packed_sum(bytes);

@@ -78,12 +78,13 @@ TEST_P(Threads, GiveTheSameBitsHoweverManyRun) {
                                        {3, 3, 90, 150},
                                        {300, 3, 4, 20}})) {
     SCOPED_TRACE(shape);
-    Sample<float> alone(shape);
+    const Sample<float> inputs(shape);
+    Sample<float> alone = inputs;
     alone.run({GetParam(), 1, run_in_turn}, true);
     for (const Machine& machine :
          {Machine{GetParam(), 2, run_on_new_threads}, Machine{GetParam(), 7, run_on_new_threads},
           Machine{GetParam(), 16, run_in_turn}}) {
-      Sample<float> shared(shape);
+      Sample<float> shared = inputs;
       shared.run(machine, true);
       EXPECT_TRUE(shared.values == alone.values) << machine.threads << " threads";
       EXPECT_TRUE(shared.gradients == alone.gradients) << machine.threads << " threads";
