@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # pip compiles nothing, so without a cache each new interpreter would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-cpp test-python sanitize lint bench clean
+.PHONY: setup demo test test-all test-cpp test-python sanitize lint bench clean
 
 # torch 2.15 is the newest with TorchScript. Silero's package is there for its ONNX file alone.
 $(VENV)/.base:
@@ -38,6 +38,10 @@ demo: setup
 
 test: test-cpp test-python
 
+# The same, with the slow tests: every real model in every form.
+test-all: SELECTION :=
+test-all: test
+
 # $(call googletest,FOLDER,CMAKE OPTIONS,TEST OPTIONS)
 define googletest
 	cmake -S . -B build/$(1) -GNinja -DONNXRNN_OPS=OFF -DONNXRNN_TESTS=ON $(2) --log-level=WARNING
@@ -48,9 +52,10 @@ endef
 test-cpp: $(VENV)/.base
 	$(call googletest,tests)
 
+SELECTION := -m "not slow"
 test-python: setup $(VENV)/.test
 	$(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile \
-	  --no-loadscope-reorder $(PYTEST)
+	  --no-loadscope-reorder $(SELECTION) $(PYTEST)
 
 # These need CMake and Ninja, but not torch. SANITIZE takes more CMake options.
 ADDRESS := -DONNXRNN_SANITIZE=address,undefined $(SANITIZE)

@@ -1,4 +1,6 @@
+import gc
 import os
+from fnmatch import fnmatchcase
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +20,19 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks as slow each case that a test's `quick` mark does not name."""
+    for item in items:
+        mark = item.get_closest_marker("quick")
+        if mark and not any(fnmatchcase(item.callspec.id, pattern) for pattern in mark.args):
+            item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks torch and thousands of tests
 
 
 @pytest.fixture

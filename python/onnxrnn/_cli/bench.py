@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._load import load
+from .._process.quiet import ignoring_torchscripts_warnings
+from .._torch.scripting import has_torchscript
 from ..models import freeze, to_aoti, to_torchscript
-from ..models._save.program import silence
-from ..models._save.torchscript import without_deprecation_warnings
-from .console import in_short, show, step
+from ..models._load import load
+from .console import in_short, show, silence, step
 from .preparation import prepare
 
 _ROUNDS = 9
@@ -41,7 +41,7 @@ def run(options: Namespace) -> int:
 
     def add(name: str, activity: str, make: Callable[[torch.nn.Module], object]) -> None:
         try:
-            with step(activity), silence(), without_deprecation_warnings():
+            with step(activity), silence(), ignoring_torchscripts_warnings():
                 forms[name] = make(forms.get("frozen", prepared.module))
         except Exception as error:  # the other forms are still worth timing
             if options.traceback:
@@ -49,7 +49,7 @@ def run(options: Namespace) -> int:
             notes.append(f"Not timed, {name}: {in_short(error)}")
 
     add("frozen", "Freezing", lambda module: freeze(module, weights=weights))
-    if hasattr(torch.jit, "script"):
+    if has_torchscript():
         add("TorchScript", "Compiling to TorchScript", lambda module: _scripted(module, inputs))
     if not options.no_aot:
         add("AOTInductor", "Compiling with AOTInductor", lambda module: _compiled(module, inputs))

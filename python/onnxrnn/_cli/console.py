@@ -1,12 +1,14 @@
 """Writes to the terminal. Text from a model is escaped on the way."""
 
+import io
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import TextIO
 
+from .._process.quiet import quietly
 from ..models._read.names import printable
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 5
@@ -38,6 +40,13 @@ def step(activity: str) -> Iterator[None]:
         yield
     finally:
         done.set()
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    """PyTorch prints a whole graph when it fails, which would bury the message."""
+    with quietly(), redirect_stderr(io.StringIO()):  # the process is the command's own
+        yield
 
 
 def in_short(error: Exception) -> str:

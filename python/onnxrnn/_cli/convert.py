@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 
-from .._load import load
+from .._process.quiet import ignoring_torchscripts_warnings
 from ..models import to_aoti, to_torchscript
+from ..models._load import load
 from ..models._save.aoti import require_compiler
 from ..models._save.files import draft_of, write_archive
-from ..models._save.program import accepts, export_most_general, silence
-from ..models._save.torchscript import require_torchscript, without_deprecation_warnings
+from ..models._save.program import accepts, export_most_general
+from ..models._save.torchscript import require_torchscript
 from ..models._verify.comparison import compare
 from ..models._verify.reference import Reference
 from ..models._verify.report import Report
 from ..models._verify.samples import Samples
-from .console import show, step
+from .console import show, silence, step
 from .preparation import prepare
 
 # Normalising over one element amplifies rounding. A branch that export froze is off by far more.
@@ -70,7 +71,9 @@ def _verify(reference: Reference, module: Callable[..., Any], samples: Samples) 
     """Also at size 1, which torch.export may rule out. The file may refuse it, but not be wrong."""
     singles, notes = [], samples.notes()
     for axis, single in samples.singles.items():
-        if accepts(module, single.values()):
+        with silence():
+            is_accepted = accepts(module, single.values())
+        if is_accepted:
             singles.append(single)
         else:
             notes.append(
@@ -98,14 +101,15 @@ def _verify_before_rounding(
 
 
 def _write_torchscript(module: torch.nn.Module, samples: Samples, path: Path) -> None:
-    with without_deprecation_warnings():
+    with ignoring_torchscripts_warnings():
         write_archive(torch.jit.save, to_torchscript(module, *samples.for_export()), path)
 
 
 def _write_program(module: torch.nn.Module, samples: Samples, path: Path) -> None:
     groups = samples.inputs, samples.singles.values()
     trials = [[inputs.values() for inputs in group] for group in groups]
-    program = export_most_general(module, *samples.for_export(), trials)
+    with silence():
+        program = export_most_general(module, *samples.for_export(), trials)
     write_archive(torch.export.save, program, path)
 
 

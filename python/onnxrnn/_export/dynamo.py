@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from onnxscript import evaluator, ir, opset18
 
+from .._torch.operators import by_name, parameters_of
 from .graph import Graph, Value
 from .nodes import TRANSLATIONS
 
@@ -52,10 +53,10 @@ def translation_table() -> dict[Any, Callable[..., Any]]:
 
 
 def _translation(name: str, operator: Any) -> Callable[..., Any]:
-    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    defaults = {argument.name: argument.default_value for argument in parameters_of(operator)}
 
     def translate(*args: Any, **kwargs: Any) -> Any:
-        arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        arguments = defaults | by_name(operator, args, kwargs)
         results = tuple(TRANSLATIONS[name](_RecordedGraph(), arguments))
         return results if len(results) > 1 else results[0]
 

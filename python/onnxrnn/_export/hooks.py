@@ -3,20 +3,16 @@
 Importing the exporters here would slow every `import onnxrnn`, and load onnx and onnxscript.
 """
 
-import importlib
 import warnings
 from types import ModuleType
 
-from .._imports import when_imported
-
-_TORCHLIB = "torch.onnx._internal.exporter._torchlib"
+from .._process.imports import when_imported
+from .._torch.onnx import TRANSLATIONS_MODULE, add_translation
 
 
 def install() -> None:
     when_imported("torch.onnx", _register_with_torchscript_exporter)
-    # The exporter loads its own translations when it first runs. Its registry is complete by then,
-    # which it is not at the end of its own import, as that is circular.
-    when_imported(f"{_TORCHLIB}.ops", _register_with_dynamo_exporter)
+    when_imported(TRANSLATIONS_MODULE, _register_with_dynamo_exporter)
 
 
 def _register_with_torchscript_exporter(torch_onnx: ModuleType) -> None:
@@ -31,9 +27,8 @@ def _register_with_dynamo_exporter(_: ModuleType) -> None:
     try:
         from . import dynamo
 
-        registry = importlib.import_module(f"{_TORCHLIB}._torchlib_registry")
         for operator, translation in dynamo.translation_table().items():
-            registry.onnx_impl(operator, no_compile=True)(translation)
+            add_translation(operator, translation)
     except Exception as error:
         warnings.warn(
             f"onnxrnn could not register its operators with this PyTorch's ONNX exporter "

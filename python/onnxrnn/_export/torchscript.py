@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._torch.operators import parameters_of
 from .graph import BFLOAT16, FLOAT16, INT32, Graph, NoOnnxNodeError, Value
 from .nodes import TRANSLATIONS
 
@@ -88,7 +89,7 @@ def _constant(name: str, value: Value) -> Any:
 
 def _translate(name: str, context: Any, *inputs: Value) -> Any:
     graph = _SymbolicGraph(context)
-    parameters = getattr(torch.ops.onnxrnn, name).default._schema.arguments
+    parameters = parameters_of(getattr(torch.ops.onnxrnn, name).default)
     triples = zip(parameters, context.original_node.inputs(), inputs, strict=True)
     arguments = {triple[0].name: graph.read(*triple) for triple in triples}
     results = tuple(TRANSLATIONS[name](graph, arguments))

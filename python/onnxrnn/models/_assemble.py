@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from .._torch.modules import unsaved_buffers
 from . import _runtime
 from ._graph.builder import Builder
 from ._graph.values import EXTERNAL, Value, place_of
 from ._read.names import Namespace
 from ._read.tensors import dtype_name
 
-_TENSORS = typing.List[Tensor]  # noqa: UP006  the form that FX writes as TorchScript reads it
+TENSORS = typing.List[Tensor]  # noqa: UP006  the form that FX writes as TorchScript reads it
 
 
 def assemble_model(
@@ -45,7 +46,7 @@ def assemble_model(
                 folded.append(name)
         _substitute(node, "get_attr", holder)
     module = _assemble(b, members, source)
-    module._non_persistent_buffers_set.update(members.keys() & unsaved.values())
+    unsaved_buffers(module).update(members.keys() & unsaved.values())
     module._copies, module._folded = copies, folded
     return module, origins
 
@@ -59,8 +60,8 @@ def assemble_subgraphs(
     positions = {key: position for position, key in enumerate(sources, len(arguments))}
     for b, nodes in zip(builders, externals, strict=True):
         with b.graph.inserting_before(None):
-            values = b.graph.placeholder("values", _TENSORS)
-        b.graph.output_node().type = _TENSORS
+            values = b.graph.placeholder("values", TENSORS)
+        b.graph.output_node().type = TENSORS
         for node in nodes:
             position = positions[id(node.meta[EXTERNAL])]
             _substitute(node, "call_function", operator.getitem, values, position)

@@ -8,9 +8,11 @@ import numbers
 import torch
 from torch import Tensor
 
+from onnxrnn._torch.scripting import is_scripting, is_tracing
+
 
 def _require_tensor(name: str, tensor: Tensor) -> None:
-    if not torch.jit.is_scripting() and not isinstance(tensor, Tensor):
+    if not is_scripting() and not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(tensor).__name__}")
 
 
@@ -40,7 +42,7 @@ class Checker:
 
     def required(self, name: str, tensor: Tensor, letters: str, shape: list[int]) -> None:
         _require_tensor(name, tensor)
-        if not torch.jit.is_tracing() and list(tensor.shape) != shape:
+        if not is_tracing() and list(tensor.shape) != shape:
             raise RuntimeError(
                 f"{name} must have shape {letters} = {shape}, got {list(tensor.shape)} "
                 f"({self.sources})"
@@ -49,7 +51,7 @@ class Checker:
         if tensor.device != x.device:
             raise RuntimeError(f"{name} must be on x's device, {x.device}, got {tensor.device}")
         # A script cannot ask about autocast; there the operator checks the dtypes.
-        if not torch.jit.is_scripting():  # noqa: SIM102
+        if not is_scripting():  # noqa: SIM102
             if tensor.dtype != x.dtype and not _autocasts(tensor):
                 raise RuntimeError(f"{name} must have x's dtype, {x.dtype}, got {tensor.dtype}")
 
@@ -68,7 +70,7 @@ def _autocasts(tensor: Tensor) -> bool:
 
 
 def clip_or_none(name: str, clip: float) -> float | None:
-    if not torch.jit.is_scripting():  # noqa: SIM102
+    if not is_scripting():  # noqa: SIM102
         if not isinstance(clip, (numbers.Real, torch.SymFloat)):
             raise TypeError(f"{name} must be a number, or 0 for none, got {type(clip).__name__}")
     if not clip >= 0:

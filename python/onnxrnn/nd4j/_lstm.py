@@ -5,6 +5,7 @@ import numbers
 import torch
 from torch import Tensor
 
+from onnxrnn._torch.scripting import is_scripting
 from onnxrnn.nd4j._checks import Checker, clip_or_none, input_shape, shape_of
 
 BlockResults = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -180,7 +181,7 @@ def lstm_block_cell(
 
 
 def _equal_lengths(x: Tensor, max_length: int) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102
+    if not is_scripting():  # noqa: SIM102
         if not isinstance(max_length, (numbers.Integral, torch.SymInt)):
             raise TypeError(f"max_length must be an int, got {type(max_length).__name__}")
     if max_length < 0:

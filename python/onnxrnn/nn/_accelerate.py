@@ -6,11 +6,14 @@ import types
 import warnings
 import weakref
 from collections.abc import Iterator, MutableMapping
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch.nn.utils import parametrize
 
+from onnxrnn._torch.modules import own_parameters, weight_names
+from onnxrnn._torch.scripting import is_scripted, overload_forward
 from onnxrnn.nn._cells import WEIGHTS, GRUCell, LSTMCell, RNNCell
 from onnxrnn.nn._layers import GRU, LSTM, RNN
 from onnxrnn.nn._tools import Replacement
@@ -102,8 +105,8 @@ def obstacle_to_packing(layer: torch.nn.Module, model: torch.nn.Module) -> str |
     """Why the model might change: a packed layer is no `RNNBase`, and has no weights to use."""
     if obstacle := _obstacle_in(layer) or _obstacle_around(layer, model, "RNNBase", "RNNCellBase"):
         return obstacle
-    weights = set(vars(layer).get("_flat_weights_names", WEIGHTS))
-    if assigned := weights - layer._parameters.keys():
+    weights = set(chain(*weight_names(layer)) if isinstance(layer, torch.nn.RNNBase) else WEIGHTS)
+    if assigned := weights - own_parameters(layer).keys():
         return f"its {min(assigned)} is set from outside"
     for code in _code_above(layer, model):
         if used := weights.intersection(code.co_names):
@@ -112,7 +115,7 @@ def obstacle_to_packing(layer: torch.nn.Module, model: torch.nn.Module) -> str |
 
 
 def _is_scripted(module: torch.nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.jit") and module.original_name in _NAMES
+    return is_scripted(module) and module.original_name in _NAMES
 
 
 def _is_quantized(module: torch.nn.Module) -> bool:
@@ -198,4 +201,4 @@ def _change_class(layer: torch.nn.Module, replacement: type) -> None:
         # The weights are properties of a class that torch made for this one module.
         replacement = type(type(layer).__name__, (replacement,), dict(vars(type(layer))))
     layer.__class__ = replacement
-    vars(layer).pop("__overloads__", None)  # left by an earlier torch.jit.script
+    overload_forward(layer, [])  # an earlier torch.jit.script has named the old class's methods

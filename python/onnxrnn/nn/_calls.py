@@ -1,41 +1,22 @@
-"""What every stack of layers does around them: checks, and unbatched and packed inputs.
+"""What a stack of layers, plain or frozen, does with a call: checks, batches, and the loop.
 
-TorchScript compiles all of this but the `torch.jit.is_scripting()` branches that it does not take.
+TorchScript compiles all of this but the `is_scripting()` branches that it does not take.
 """
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from onnxrnn._torch.scripting import is_tracing
 from onnxrnn.nn._packing import packed_rows, reordered, unpack
-from onnxrnn.nn._tools import Replacement
+from onnxrnn.nn._tools import Replacement, with_batch
 
 # The output, the final h and, for an LSTM, the final c.
 Results = tuple[Tensor, Tensor, Tensor | None]
 # `resets` and `mask`.
 Flags = tuple[Tensor | None, Tensor | None]
-
-
-def check_types(layer: Any, input: Any, hx: Any, lengths: Any, resets: Any, mask: Any) -> None:
-    if not isinstance(input, (Tensor, PackedSequence)):
-        raise TypeError(f"input must be a Tensor or a PackedSequence, got {type(input).__name__}")
-    if lengths is not None or resets is not None or mask is not None:
-        for name, value in (("lengths", lengths), ("resets", resets), ("mask", mask)):
-            if value is not None and not isinstance(value, Tensor):
-                raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
-    if hx is None:
-        return
-    if layer.mode != "LSTM":
-        if not isinstance(hx, Tensor):
-            raise TypeError(f"hx must be a Tensor, got {type(hx).__name__}")
-    elif not isinstance(hx, (tuple, list)):
-        raise TypeError(f"hx must be a pair of Tensors (h_0, c_0), got {type(hx).__name__}")
-    elif len(hx) != 2 or not (isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor)):
-        items = ", ".join(type(item).__name__ for item in hx)
-        raise TypeError(f"hx must be a pair of Tensors (h_0, c_0), got ({items})")
 
 
 def _check_state(name: str, state: Tensor, expected: list[int], letter: str) -> None:
@@ -47,16 +28,27 @@ def _check_state(name: str, state: Tensor, expected: list[int], letter: str) -> 
         )
 
 
-def _with_batch(state: Tensor | None) -> Tensor | None:
-    return None if state is None else state.unsqueeze(1)
-
-
 class Calls(Replacement):
-    """For a module that has the settings of `torch.nn.RNNBase`, and `_run_layers`."""
+    """For a module that has the settings of `torch.nn.RNNBase`, and `_run_layer`."""
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+
+    def _run_layer(
+        self,
+        layer: int,
+        x: Tensor,
+        lengths: Tensor | None,
+        h: Tensor | None,
+        c: Tensor | None,
+        batch_first: bool,
+        flags: Flags,
+    ) -> Results:
+        raise NotImplementedError
+
+    def _between_layers(self, x: Tensor, batch_first: bool, rows: Tensor | None) -> Tensor:
+        return x
 
     def _run_tensor(
         self,
@@ -78,11 +70,11 @@ class Calls(Replacement):
         y, h_n, c_n = self._run_layers(
             input.unsqueeze(1),
             lengths,
-            _with_batch(h),
-            _with_batch(c),
+            with_batch(h, 1),
+            with_batch(c, 1),
             False,
             None,
-            (_with_batch(flags[0]), _with_batch(flags[1])),
+            (with_batch(flags[0], 1), with_batch(flags[1], 1)),
         )
         return y.squeeze(1), h_n.squeeze(1), None if c_n is None else c_n.squeeze(1)
 
@@ -108,8 +100,35 @@ class Calls(Replacement):
         output = PackedSequence(packed_rows(y, rows), batch_sizes, inward, outward)
         return output, reordered(h_n, outward), None if c_n is None else reordered(c_n, outward)
 
+    def _run_layers(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        h: Tensor | None,
+        c: Tensor | None,
+        batch_first: bool,
+        rows: Tensor | None,
+        flags: Flags,
+    ) -> Results:
+        if self.num_layers == 1:
+            return self._run_layer(0, x, lengths, h, c, batch_first, flags)
+        each_h = None if h is None else h.chunk(self.num_layers)
+        each_c = None if c is None else c.chunk(self.num_layers)
+        all_h: list[Tensor] = []
+        all_c: list[Tensor] = []
+        for layer in range(self.num_layers):
+            if layer > 0:
+                x = self._between_layers(x, batch_first, rows)
+            h_0 = None if each_h is None else each_h[layer]
+            c_0 = None if each_c is None else each_c[layer]
+            x, h_n, c_n = self._run_layer(layer, x, lengths, h_0, c_0, batch_first, flags)
+            all_h.append(h_n)
+            if c_n is not None:
+                all_c.append(c_n)
+        return x, torch.cat(all_h), torch.cat(all_c) if len(all_c) > 0 else None
+
     def _check(self, x: Tensor, h: Tensor | None, c: Tensor | None, batch_axis: int) -> None:
-        if torch.jit.is_tracing():  # it warns of every comparison of sizes
+        if is_tracing():  # it warns of every comparison of sizes
             return
         shape = x.shape
         if shape[-1] != self.input_size:
@@ -127,17 +146,3 @@ class Calls(Replacement):
             expected[-1] = self.proj_size
         if h is not None:
             _check_state("h_0", h, expected, "proj_size" if self.proj_size > 0 else "hidden_size")
-
-    def __prepare_scriptable__(self) -> Any:
-        # It is asked by a function that walks the modules, which calls itself for any but the root.
-        frame = sys._getframe(1)
-        while frame.f_code.co_name == "__prepare_scriptable__":
-            frame = frame.f_back  # type: ignore[assignment]
-        if frame.f_back.f_code.co_name != "call_prepare_scriptable_func":  # type: ignore[union-attr]
-            return self
-        # This layer is the root of the script, where overloads would leave it with no `forward`.
-        # TorchScript finds them by the class's name, so under another it compiles the Tensor form.
-        root: Any = object.__new__(type(f"Scripted{type(self).__name__}", (type(self),), {}))
-        vars(root).update(vars(self))
-        vars(root).pop("__overloads__", None)
-        return root

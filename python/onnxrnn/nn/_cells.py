@@ -1,26 +1,28 @@
 """Single steps, on the cells' own weights or on packed ones. `torch.save`'s files name these."""
 
+# TorchScript skips a block only if its whole condition is `not is_scripting()`.
+# ruff: noqa: SIM102
+
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from onnxrnn import _shortcuts
-from onnxrnn._packed import Packed, pack
-from onnxrnn.nn._tools import Replacement, as_leaf, is_symbolic
+from onnxrnn._operators import shortcuts
+from onnxrnn._packed import Packed, pack_torch_layer
+from onnxrnn._torch.capture import is_compiling
+from onnxrnn._torch.modules import own_parameters
+from onnxrnn._torch.scripting import is_scripting, is_tracing
+from onnxrnn.nn._tools import Replacement, as_leaf, is_symbolic, look_up, with_batch
 
 WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _CELL_LAYOUT = 4  # of the packed operators
 _LARGE_GATE, _MANY_ROWS = 2**16, 32  # one step cannot repay packing so many weights
 
 
-def _with_batch(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.unsqueeze(0)
-
-
 def _is_unbatched(input: Tensor) -> bool:
-    if not torch.jit.is_scripting() and not isinstance(input, Tensor):
+    if not is_scripting() and not isinstance(input, Tensor):
         raise TypeError(f"input must be a Tensor, got {type(input).__name__}")
     rank = input.dim()
     if rank != 2 and rank != 1:
@@ -33,17 +35,11 @@ def _check_pair(hx: Any) -> None:
         raise TypeError(f"hx must be a pair of Tensors (h_0, c_0), got {type(hx).__name__}")
 
 
-def _weights_of(cell: Any) -> list[Any]:
-    """On every call: pruning, parametrizations and functional_call all replace the tensors."""
-    own = cell._parameters
-    return [own[name] if name in own else getattr(cell, name) for name in WEIGHTS]
-
-
 class _TwoStates(Replacement):
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             if is_symbolic(input, hx):
                 return as_leaf(self, input, hx)
             if hx is not None:
@@ -51,7 +47,7 @@ class _TwoStates(Replacement):
         h, c = None if hx is None else hx[0], None if hx is None else hx[1]
         if not _is_unbatched(input):
             return self._step(input, h, c)
-        h_1, c_1 = self._step(input.unsqueeze(0), _with_batch(h), _with_batch(c))
+        h_1, c_1 = self._step(input.unsqueeze(0), with_batch(h, 0), with_batch(c, 0))
         return h_1.squeeze(0), c_1.squeeze(0)
 
     def _step(self, x: Tensor, h: Tensor | None, c: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -60,60 +56,63 @@ class _TwoStates(Replacement):
 
 class _OneState(Replacement):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only a whole condition
+        if not is_scripting():
             if is_symbolic(input, hx):
                 return as_leaf(self, input, hx)
         if not _is_unbatched(input):
             return self._step(input, hx)
-        return self._step(input.unsqueeze(0), _with_batch(hx)).squeeze(0)
+        return self._step(input.unsqueeze(0), with_batch(hx, 0)).squeeze(0)
 
     def _step(self, x: Tensor, h: Tensor | None) -> Tensor:
         raise NotImplementedError
 
 
-class LSTMCell(_TwoStates, nn.LSTMCell):
+class _OwnWeights(Replacement, nn.RNNCellBase):
+    def _weights(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        if not is_scripting():
+            return look_up(self, WEIGHTS)  # type: ignore[return-value]
+        return self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
+
+
+class LSTMCell(_TwoStates, _OwnWeights, nn.LSTMCell):
     """`torch.nn.LSTMCell`, with the same arguments, parameters and results."""
 
     def _step(self, x: Tensor, h: Tensor | None, c: Tensor | None) -> tuple[Tensor, Tensor]:
-        if not torch.jit.is_scripting() and not is_dynamo_compiling():
+        if not is_scripting():
             if _suits_torch(self, x) and (h is None) == (c is None):
                 return nn.LSTMCell.forward(self, x, None if h is None else (h, c))  # type: ignore[arg-type]
-            return _shortcuts.nn_lstm_cell(x, h, c, *_weights_of(self))
-        weights = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
-        return torch.ops.onnxrnn.nn_lstm_cell(x, h, c, *weights)
+        return shortcuts.nn_lstm_cell(x, h, c, *self._weights())
 
 
-class GRUCell(_OneState, nn.GRUCell):
+class GRUCell(_OneState, _OwnWeights, nn.GRUCell):
     """`torch.nn.GRUCell`, with the same arguments, parameters and results."""
 
     def _step(self, x: Tensor, h: Tensor | None) -> Tensor:
-        if not torch.jit.is_scripting() and not is_dynamo_compiling():
+        if not is_scripting():
             if _suits_torch(self, x):
                 return nn.GRUCell.forward(self, x, h)
-            return _shortcuts.nn_gru_cell(x, h, *_weights_of(self))
-        weights = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
-        return torch.ops.onnxrnn.nn_gru_cell(x, h, *weights)
+        return shortcuts.nn_gru_cell(x, h, *self._weights())
 
 
-class RNNCell(_OneState, nn.RNNCell):
+class RNNCell(_OneState, _OwnWeights, nn.RNNCell):
     """`torch.nn.RNNCell`, with the same arguments, parameters and results."""
 
     def _step(self, x: Tensor, h: Tensor | None) -> Tensor:
-        if not torch.jit.is_scripting() and not is_dynamo_compiling():
+        if not is_scripting():
             if _suits_torch(self, x):
                 return nn.RNNCell.forward(self, x, h)
-            return _shortcuts.nn_rnn_cell(x, h, *_weights_of(self), self.nonlinearity)
-        weights = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
-        return torch.ops.onnxrnn.nn_rnn_cell(x, h, *weights, self.nonlinearity)
+        return shortcuts.nn_rnn_cell(x, h, *self._weights(), self.nonlinearity)
 
 
 def _suits_torch(cell: Any, x: Tensor) -> bool:
     """On a GPU, torch has fused cells of its own. Large products are the BLAS library's."""
+    if is_dynamo_compiling():
+        return False
     if not x.is_cpu or torch.is_autocast_enabled("cpu"):  # which must not round the states
-        return not torch.compiler.is_compiling()
+        return not is_compiling()
     return (
         cell.hidden_size * (cell.hidden_size + cell.input_size) >= _LARGE_GATE
-        and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and not (is_compiling() or is_tracing())
         and (torch.is_grad_enabled() or x.size(0) >= _MANY_ROWS)
     )
 
@@ -121,12 +120,13 @@ def _suits_torch(cell: Any, x: Tensor) -> bool:
 def pack_cell(cell: Any, weights: torch.dtype) -> None:
     """Turns a cell of torch.nn or onnxrnn.nn into a packed one, in place."""
     is_lstm = isinstance(cell, nn.LSTMCell)
-    op = "nn_lstm" if is_lstm else "nn_gru" if isinstance(cell, nn.GRUCell) else "nn_rnn"
-    absent = dict.fromkeys(["lengths", "h_0", *["c_0"] * is_lstm])
-    keywords = {"nonlinearity": cell.nonlinearity} if op == "nn_rnn" else {}
-    packed = pack(op, absent, dict(zip(WEIGHTS, _weights_of(cell), strict=True)), weights, keywords)
+    mode = "LSTM" if is_lstm else "GRU"
+    if isinstance(cell, nn.RNNCell):
+        mode = f"RNN_{cell.nonlinearity}"
+    tensors = dict(zip(WEIGHTS, look_up(cell, WEIGHTS), strict=True))
+    packed = pack_torch_layer(mode, tensors, weights)
     for name in WEIGHTS:
-        del cell._parameters[name]
+        del own_parameters(cell)[name]
     cell.__class__ = FrozenLSTMCell if is_lstm else FrozenRNNCell
     cell.form = cell.hidden_size, cell.hidden_size, 1, _CELL_LAYOUT, False
     cell.register_buffer("packed", packed)
@@ -134,17 +134,11 @@ def pack_cell(cell: Any, weights: torch.dtype) -> None:
 
 class FrozenLSTMCell(_TwoStates, Packed):
     def _step(self, x: Tensor, h: Tensor | None, c: Tensor | None) -> tuple[Tensor, Tensor]:
-        if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            packed = self._buffers["packed"]
-            return _shortcuts.packed_lstm(x, None, h, c, packed, *self.form, None, None)[1:]
-        return torch.ops.onnxrnn._packed_lstm(x, None, h, c, self.packed, *self.form)[1:]
+        return shortcuts.packed_lstm(x, None, h, c, self._bytes(), *self.form, None, None)[1:]
 
 
 class FrozenRNNCell(_OneState, Packed):
     """A GRU's too."""
 
     def _step(self, x: Tensor, h: Tensor | None) -> Tensor:
-        if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            packed = self._buffers["packed"]
-            return _shortcuts.packed_rnn(x, None, h, None, packed, *self.form, None, None)[1]
-        return torch.ops.onnxrnn._packed_rnn(x, None, h, None, self.packed, *self.form)[1]
+        return shortcuts.packed_rnn(x, None, h, None, self._bytes(), *self.form, None, None)[1]

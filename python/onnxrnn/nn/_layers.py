@@ -1,23 +1,15 @@
-"""The three layers: their constructors, their calls and their operators.
-
-GRU and RNN cannot share a `forward`: TorchScript finds overloads by the name of their class.
-"""
-
-from typing import overload
+"""The three layers: their constructors and their operators. `torch.save`'s files name them."""
 
 import torch
 from torch import Tensor
-from torch._jit_internal import _overload_method
-from torch.compiler import is_dynamo_compiling
-from torch.nn.utils.rnn import PackedSequence
 
-from onnxrnn import _shortcuts
-from onnxrnn.nn._calls import Flags, Results, check_types
-from onnxrnn.nn._stack import ReverseWeights, Stack, Weights, belongs_to_torch
-from onnxrnn.nn._tools import as_leaf, is_symbolic
+from onnxrnn._operators import shortcuts
+from onnxrnn.nn._calls import Flags, Results
+from onnxrnn.nn._forward import OneState, TwoStates
+from onnxrnn.nn._stack import Stack
 
 
-class LSTM(Stack):
+class LSTM(TwoStates, Stack):
     """`torch.nn.LSTM`, with the same arguments, parameters and results.
 
     Beyond it, `forward` takes `lengths`: one int32 or int64 in [0, T] for each row of a padded
@@ -46,71 +38,21 @@ class LSTM(Stack):
     get_expected_cell_size = torch.nn.LSTM.get_expected_cell_size
     permute_hidden = torch.nn.LSTM.permute_hidden  # type: ignore[assignment]
 
-    @overload  # type: ignore[misc]
-    @_overload_method
-    def forward(
-        self,
-        input: Tensor,
-        hx: tuple[Tensor, Tensor] | None = None,
-        lengths: Tensor | None = None,
-        resets: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        pass
-
-    @overload
-    @_overload_method
-    def forward(
-        self,
-        input: PackedSequence,
-        hx: tuple[Tensor, Tensor] | None = None,
-        lengths: Tensor | None = None,
-        resets: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:
-        pass
-
-    def forward(  # type: ignore[misc]
-        self,
-        input: Tensor,
-        hx: tuple[Tensor, Tensor] | None = None,
-        lengths: Tensor | None = None,
-        resets: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """Returns the output, packed if the input is, and (h_n, c_n)."""
-        if not torch.jit.is_scripting():
-            if is_symbolic(input, hx):
-                return as_leaf(self, input, hx, lengths, resets, mask)
-            check_types(self, input, hx, lengths, resets, mask)
-            if lengths is None and resets is None and mask is None and belongs_to_torch(input):
-                return torch.nn.LSTM.forward(self, input, hx)  # type: ignore[call-overload]
-        h = None if hx is None else hx[0]
-        c = None if hx is None else hx[1]
-        if isinstance(input, PackedSequence):
-            output, h_n, c_n = self._run_packed(input, h, c, lengths, (resets, mask))
-        else:
-            output, h_n, c_n = self._run_tensor(input, h, c, lengths, (resets, mask))
-        assert c_n is not None
-        return output, (h_n, c_n)
-
     def _run_layer(
         self,
+        layer: int,
         x: Tensor,
         lengths: Tensor | None,
         h: Tensor | None,
         c: Tensor | None,
-        forward: Weights,
-        reverse: ReverseWeights,
         batch_first: bool,
         flags: Flags,
     ) -> Results:
-        if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return _shortcuts.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first, *flags)
-        return torch.ops.onnxrnn.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first, *flags)
+        forward, reverse = self._directions(layer)
+        return shortcuts.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first, *flags)
 
 
-class GRU(Stack):
+class GRU(OneState, Stack):
     """`torch.nn.GRU`, with the same arguments, parameters and results, and more as in LSTM."""
 
     def __init__(
@@ -128,69 +70,23 @@ class GRU(Stack):
         options = (num_layers, bias, batch_first, dropout, bidirectional)
         super().__init__("GRU", input_size, hidden_size, *options, device=device, dtype=dtype)
 
-    @overload  # type: ignore[misc]
-    @_overload_method
-    def forward(
-        self,
-        input: Tensor,
-        hx: Tensor | None = None,
-        lengths: Tensor | None = None,
-        resets: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        pass
-
-    @overload
-    @_overload_method
-    def forward(
-        self,
-        input: PackedSequence,
-        hx: Tensor | None = None,
-        lengths: Tensor | None = None,
-        resets: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> tuple[PackedSequence, Tensor]:
-        pass
-
-    def forward(  # type: ignore[misc]
-        self,
-        input: Tensor,
-        hx: Tensor | None = None,
-        lengths: Tensor | None = None,
-        resets: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the output, packed if the input is, and h_n."""
-        if not torch.jit.is_scripting():
-            if is_symbolic(input, hx):
-                return as_leaf(self, input, hx, lengths, resets, mask)
-            check_types(self, input, hx, lengths, resets, mask)
-            if lengths is None and resets is None and mask is None and belongs_to_torch(input):
-                return torch.nn.GRU.forward(self, input, hx)  # type: ignore[call-overload]
-        if isinstance(input, PackedSequence):
-            return self._run_packed(input, hx, None, lengths, (resets, mask))[:2]
-        else:
-            return self._run_tensor(input, hx, None, lengths, (resets, mask))[:2]
-
     def _run_layer(
         self,
+        layer: int,
         x: Tensor,
         lengths: Tensor | None,
         h: Tensor | None,
         c: Tensor | None,
-        forward: Weights,
-        reverse: ReverseWeights,
         batch_first: bool,
         flags: Flags,
     ) -> Results:
+        forward, reverse = self._directions(layer)
         arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first, *flags)
-        if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return _shortcuts.nn_gru(*arguments) + (None,)  # noqa: RUF005
-        y, h_n = torch.ops.onnxrnn.nn_gru(*arguments)
+        y, h_n = shortcuts.nn_gru(*arguments)
         return y, h_n, None
 
 
-class RNN(Stack):
+class RNN(OneState, Stack):
     """`torch.nn.RNN`, with the same arguments, parameters and results, and more as in LSTM."""
 
     def __init__(
@@ -213,65 +109,19 @@ class RNN(Stack):
         super().__init__(mode, input_size, hidden_size, *options, device=device, dtype=dtype)
         self.nonlinearity = nonlinearity
 
-    @overload  # type: ignore[misc]
-    @_overload_method
-    def forward(
-        self,
-        input: Tensor,
-        hx: Tensor | None = None,
-        lengths: Tensor | None = None,
-        resets: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        pass
-
-    @overload
-    @_overload_method
-    def forward(
-        self,
-        input: PackedSequence,
-        hx: Tensor | None = None,
-        lengths: Tensor | None = None,
-        resets: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> tuple[PackedSequence, Tensor]:
-        pass
-
-    def forward(  # type: ignore[misc]
-        self,
-        input: Tensor,
-        hx: Tensor | None = None,
-        lengths: Tensor | None = None,
-        resets: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the output, packed if the input is, and h_n."""
-        if not torch.jit.is_scripting():
-            if is_symbolic(input, hx):
-                return as_leaf(self, input, hx, lengths, resets, mask)
-            check_types(self, input, hx, lengths, resets, mask)
-            if lengths is None and resets is None and mask is None and belongs_to_torch(input):
-                return torch.nn.RNN.forward(self, input, hx)  # type: ignore[call-overload]
-        if isinstance(input, PackedSequence):
-            return self._run_packed(input, hx, None, lengths, (resets, mask))[:2]
-        else:
-            return self._run_tensor(input, hx, None, lengths, (resets, mask))[:2]
-
     def _run_layer(
         self,
+        layer: int,
         x: Tensor,
         lengths: Tensor | None,
         h: Tensor | None,
         c: Tensor | None,
-        forward: Weights,
-        reverse: ReverseWeights,
         batch_first: bool,
         flags: Flags,
     ) -> Results:
+        forward, reverse = self._directions(layer)
         # As in torch.nn, `mode` decides, whatever `nonlinearity` is later set to.
         nonlinearity = "relu" if self.mode == "RNN_RELU" else "tanh"
         arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first, nonlinearity, *flags)
-        if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return _shortcuts.nn_rnn(*arguments) + (None,)  # noqa: RUF005
-        y, h_n = torch.ops.onnxrnn.nn_rnn(*arguments)
+        y, h_n = shortcuts.nn_rnn(*arguments)
         return y, h_n, None

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from onnxrnn._torch.scripting import is_tracing
+
 
 def unpack(packed: PackedSequence) -> tuple[Tensor, Tensor, Tensor]:
     """The padded batch [T, N, I], its lengths, and where in T x N each packed row lies.
@@ -11,7 +13,7 @@ def unpack(packed: PackedSequence) -> tuple[Tensor, Tensor, Tensor]:
     The padding is uninitialised: the operators never read it.
     """
     data, batch_sizes = packed.data, packed.batch_sizes
-    if not torch.jit.is_tracing():  # it warns of every value that is read
+    if not is_tracing():  # it warns of every value that is read
         _check(data, batch_sizes)
     # A tensor as the bound keeps the batch size out of a trace's constants.
     columns = torch.arange(batch_sizes[0], device="cpu")  # type: ignore[call-overload]

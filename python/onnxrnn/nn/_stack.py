@@ -1,6 +1,6 @@
-"""What the three layers share: their weights, and the loop over layers.
+"""What the three layers share: their weights, dropout, and the calls that torch.nn runs best.
 
-TorchScript compiles all of this but the `torch.jit.is_scripting()` branches that it does not take.
+TorchScript compiles all of this but the `is_scripting()` branches that it does not take.
 """
 
 from typing import Any
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from onnxrnn.nn._calls import Calls, Flags, Results
+from onnxrnn._torch.capture import is_compiling
+from onnxrnn._torch.scripting import is_scripting, is_tracing
+from onnxrnn.nn._forward import Forward
 from onnxrnn.nn._packing import packed_rows
-from onnxrnn.nn._tools import is_traced_for_onnx
+from onnxrnn.nn._tools import is_traced_for_onnx, look_up
 
 # One direction's weight_ih, weight_hh, bias_ih, bias_hh and weight_hr.
 Weights = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -36,12 +38,12 @@ def belongs_to_torch(input: Any) -> bool:
     """
     is_packed = isinstance(input, PackedSequence)
     data = input.data if is_packed else input
-    if not data.is_cuda or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if not data.is_cuda or is_compiling() or is_tracing():
         return is_packed and is_traced_for_onnx()
     return data.numel() > 0
 
 
-class Stack(Calls, torch.nn.RNNBase):
+class Stack(Forward, torch.nn.RNNBase):
     """The base of the layers.
 
     They cannot derive from `torch.nn.LSTM`, `GRU` or `RNN`: `torch.compile` refuses to trace any
@@ -49,61 +51,27 @@ class Stack(Calls, torch.nn.RNNBase):
     module's class.
     """
 
-    def _run_layer(
-        self,
-        x: Tensor,
-        lengths: Tensor | None,
-        h: Tensor | None,
-        c: Tensor | None,
-        forward: Weights,
-        reverse: ReverseWeights,
-        batch_first: bool,
-        flags: Flags,
-    ) -> Results:
-        raise NotImplementedError
+    def _between_layers(self, x: Tensor, batch_first: bool, rows: Tensor | None) -> Tensor:
+        if self.training and self.dropout > 0:
+            return _dropout(x, self.dropout, batch_first, rows)
+        return x
 
-    def _run_layers(
-        self,
-        x: Tensor,
-        lengths: Tensor | None,
-        h: Tensor | None,
-        c: Tensor | None,
-        batch_first: bool,
-        rows: Tensor | None,
-        flags: Flags,
-    ) -> Results:
+    def _handed_over(self, input: Any, hx: Any) -> Any:
+        if not belongs_to_torch(input):
+            return None
+        return getattr(torch.nn, self.mode.partition("_")[0]).forward(self, input, hx)
+
+    def _directions(self, layer: int) -> tuple[Weights, ReverseWeights]:
         absent: ReverseWeights = (None, None, None, None, None)
-        if self.num_layers == 1:
-            reverse = self._weights(1) if self.bidirectional else absent
-            return self._run_layer(x, lengths, h, c, self._weights(0), reverse, batch_first, flags)
-
-        each_h = None if h is None else h.chunk(self.num_layers)
-        each_c = None if c is None else c.chunk(self.num_layers)
-        all_h: list[Tensor] = []
-        all_c: list[Tensor] = []
-        for layer in range(self.num_layers):
-            if layer > 0 and self.training and self.dropout > 0:
-                x = _dropout(x, self.dropout, batch_first, rows)
-            x, h_n, c_n = self._run_layer(
-                x,
-                lengths,
-                None if each_h is None else each_h[layer],
-                None if each_c is None else each_c[layer],
-                self._weights(2 * layer if self.bidirectional else layer),
-                self._weights(2 * layer + 1) if self.bidirectional else absent,
-                batch_first,
-                flags,
-            )
-            all_h.append(h_n)
-            if c_n is not None:
-                all_c.append(c_n)
-        return x, torch.cat(all_h), torch.cat(all_c) if len(all_c) > 0 else None
+        if self.bidirectional:
+            return self._weights(2 * layer), self._weights(2 * layer + 1)
+        return self._weights(layer), absent
 
     def _weights(self, index: int) -> Weights:
         """The weights of one direction of one layer, which are counted as the states are."""
         names = self._all_weights[index]
-        if not torch.jit.is_scripting():
-            own = self._look_up(names)
+        if not is_scripting():
+            own = look_up(self, names)
         else:
             own = self._flat_weights[index * len(names) : (index + 1) * len(names)]
         projection = own[-1] if self.proj_size > 0 else None
@@ -111,17 +79,12 @@ class Stack(Calls, torch.nn.RNNBase):
             return own[0], own[1], own[2], own[3], projection
         return own[0], own[1], None, None, projection
 
-    def _look_up(self, names: list[str]) -> list[Any]:
-        # On every call: pruning, parametrizations and functional_call all replace the tensors.
-        parameters = self._parameters
-        return [parameters[name] if name in parameters else getattr(self, name) for name in names]
-
-    def __prepare_scriptable__(self) -> "Stack":
+    def __prepare_scriptable__(self) -> Any:
         computed = [name for name in self._flat_weights_names if name not in self._parameters]
         if computed:
             raise RuntimeError(
                 f"cannot script a layer whose {computed[0]} is not a Parameter, as the script would"
                 " keep today's value: remove its parametrization, weight norm or pruning, or trace"
             )
-        self._flat_weights = self._look_up(self._flat_weights_names)
+        self._flat_weights = look_up(self, self._flat_weights_names)
         return super().__prepare_scriptable__()

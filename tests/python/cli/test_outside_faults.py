@@ -32,6 +32,7 @@ def assert_ends_cleanly(process, output, status, message):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.quick("2")
 def test_a_signal_while_the_file_is_made(number, tmp_path):
     with start(MODULE, tmp_path / "out.pt2") as process:
         next(line for line in process.stderr if "Exporting" in line)
@@ -49,6 +50,7 @@ def test_ctrl_c_while_torch_loads(command, tmp_path):
 
 
 @pytest.mark.parametrize("name", [pytest.param("out.pt", marks=needs_torchscript), "out.pt2"])
+@pytest.mark.quick("out.pt")
 def test_a_full_disk(name, tmp_path):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))

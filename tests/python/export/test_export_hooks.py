@@ -34,12 +34,13 @@ print("exported")
 
 
 @pytest.mark.parametrize("start", [ONNXRNN_FIRST, TORCH_FIRST], ids=["onnxrnn", "torch.onnx"])
+@pytest.mark.quick("onnxrnn")
 def test_either_may_be_imported_first(start):
     assert run_python("-c", start + EXPORT).endswith("exported\n")
 
 
 def test_a_changed_registry_gives_a_warning_with_the_remedy(monkeypatch):
-    monkeypatch.setattr(hooks, "_TORCHLIB", "torch.onnx.moved")
+    monkeypatch.setattr("onnxrnn._torch.onnx._TORCHLIB", "torch.onnx.moved")
     with pytest.warns(UserWarning, match=r"custom_translation_table=onnxrnn\.onnx_translation"):
         hooks._register_with_dynamo_exporter(torch.onnx)
 

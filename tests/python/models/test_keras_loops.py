@@ -30,6 +30,7 @@ def as_a_loop(model, **options):
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+@pytest.mark.quick("k2_gru*", "k2_lstm_[hl]*", "k3_lstm_[bim]*", "k3_rnn*")
 def test_values_gradients_and_state_dicts(path):
     arrays = sample_for(path, 3, 9)
     for trainable in (False, True):
@@ -88,6 +89,7 @@ MASKED = "a1 = Where(flag, a, new) b1 = Where(flag, b, cell) y = Where(flag, h0,
         ({"index": "zero"}, False),
     ],
 )
+@pytest.mark.quick("changes[0-3]-*")
 def test_another_gate_order_and_near_misses(changes, fuses):
     usual = {"bias": "sum = Add(g3, unit)", "limit": "T = Identity(steps)"}
     text = LOOP.format(**{"index": "t", "forget": "Sigmoid", "ending": MASKED} | usual | changes)

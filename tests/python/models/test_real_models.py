@@ -72,6 +72,7 @@ def test_eager(name):
 
 
 @every_model
+@pytest.mark.quick("cntk_rnn", "dtln_1", "plc_nsnetv2", "silero_vad")
 def test_export(name):
     samples, batch = samples_for(name), torch.export.Dim("batch")
     example, dims = samples[0], varying_axes(*samples)
@@ -92,6 +93,7 @@ def test_torchscript(name):
 
 
 @every_model
+@pytest.mark.quick("dtln_1", "silero_vad")
 def test_compile(name):
     check(name, compiled(converted(name)))
 

@@ -40,11 +40,15 @@ def written_by_the_command(name, output, capsys):
 
 @needs_torchscript
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick(
+    "beatnet", "dfn3_enc", "fastenhancer_t", "pyannote_seg3", "unity_hallway", "bsrnn_xxt"
+)
 def test_torchscript(name, tmp_path, capsys):
     check(name, torch.jit.load(written_by_the_command(name, tmp_path / "out.pt", capsys)))
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick("dfn3_enc", "unity_hallway")
 def test_export(name, tmp_path, capsys):
     if name == "pyannote_seg3":
         skip_if_export_restricts_pooling()
@@ -53,12 +57,14 @@ def test_export(name, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick("beatnet")
 def test_goes_back_to_onnx(name):
     path, _, samples = samples_of(name)
     check(name, back_in_onnx(onnxrnn.convert(path), *samples))
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick("beatnet", "nakdimon", "ulunas")
 def test_trains(name):
     path, _, samples = samples_of(name)
     module, inputs = onnxrnn.convert(path, trainable=True), tensors(samples[-1])

@@ -148,6 +148,7 @@ def test_export(kind, options):
 
 
 @each_kind
+@pytest.mark.quick("lstm", "gru")
 def test_compile_into_one_graph_for_all_sizes(kind):
     ours, theirs = make_pair(kind, **DEEP)
     torch.compiler.reset()

@@ -184,7 +184,7 @@ def test_a_packed_sequence_under_another_default_device():
 
 @each_kind
 def test_the_call_that_a_gpu_hands_to_torch(kind, monkeypatch):
-    monkeypatch.setattr("onnxrnn.nn._layers.belongs_to_torch", lambda _: True)
+    monkeypatch.setattr("onnxrnn.nn._stack.belongs_to_torch", lambda _: True)
     ours, theirs = make_pair(kind, **DEEP)
     x, hx = make_inputs(ours)
     for input in (x, pack(ours, x, [1, 4, 3])):

@@ -87,6 +87,7 @@ def test_compiled_and_saved_forms():
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "layer"])
+@pytest.mark.quick("lstm", "layer")
 def test_onnx_runs_a_scan_which_converts_to_one_call_again(kind, tmp_path):
     model = Layer() if kind == "layer" else Operator(kind)
     samples = [[x.numpy() for x in sample(*sizes, True)] for sizes in ((6, 3), (9, 5))]

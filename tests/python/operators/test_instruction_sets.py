@@ -44,6 +44,7 @@ def test_the_instruction_set_is_the_one_that_torch_uses():
 
 
 @pytest.mark.parametrize("name", CAPABILITIES)
+@pytest.mark.slow
 def test_numerical_tests_pass_on(name, request):
     in_use, order = onnxrnn.build_info()["instruction_set"], list(CAPABILITIES)
     if name == in_use:

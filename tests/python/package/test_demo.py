@@ -57,12 +57,14 @@ def test_the_generated_phrases_are_found_and_the_beep_is_not(run_demo, monkeypat
     assert "silero_vad" not in sys.modules
 
 
+@pytest.mark.slow
 def test_real_speech(run_demo):
     output = run_demo("--wav", shared_path("models", "speech_16k.wav"))
     assert 5 < np.diff(segments_in(output)).sum() < 10
     assert difference_in(output) < 1e-4
 
 
+@pytest.mark.slow
 def test_silence_shorter_than_a_frame(run_demo, tmp_path):
     demo.soundfile.write(tmp_path / "short.wav", np.zeros(10), 16000)
     assert "No speech found" in run_demo("--wav", tmp_path / "short.wav")

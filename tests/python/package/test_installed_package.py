@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import onnxrnn
-from onnxrnn import _library
+from onnxrnn._operators import library as _library
 from support.processes import run_python
 from support.shared_data import REPOSITORY
 

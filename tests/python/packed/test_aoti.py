@@ -85,6 +85,7 @@ def test_wrong_inputs_are_refused_by_name(streaming, capfd):
         package(*inputs_for(51, 9))
 
 
+@pytest.mark.slow
 def test_a_squeeze_without_axes_refuses_the_size_that_changes_its_rank(tmp_path):
     module = onnxrnn.convert(parse("(float[N, 3] x) => (y) { y = Squeeze(x) }"))
     rest = tmp_path / "model.pt2", ({0: torch.export.Dim("N")},)

@@ -8,8 +8,8 @@ import torch
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..._feedforward import PackedFeedforward
-from ..._packed import Packed, check_storage_type, storage_type_of
+from ..._packed import Packed, PackedFeedforward, check_storage_type, storage_type_of
+from ..._torch.scripting import is_scripted
 from ...nn._accelerate import is_recurrent, obstacle_to_packing
 from ...nn._cells import pack_cell
 from ...nn._frozen import pack_stack
@@ -43,7 +43,7 @@ def freeze(module: nn.Module, *, weights: torch.dtype = torch.float32) -> Any:
 
 def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> Any:
     """With `keeps_packed`, a layer that is packed in another type is no cause for a warning."""
-    if not isinstance(module, nn.Module) or type(module).__module__.startswith("torch.jit"):
+    if not isinstance(module, nn.Module) or is_scripted(module):
         raise TypeError(
             f"module must be a torch.nn.Module that is not scripted, got {type(module).__name__}"
         )

@@ -3,9 +3,9 @@
 from typing import Any
 
 from torch import nn
-from torch.nn.utils import parametrize, prune
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
+from torch.nn.utils import parametrize
+
+from ..._torch.modules import own_parameters, remove_state_dict_hooks, take_weight_hooks
 
 _SOURCES = ("_orig", "_mask", "_g", "_u", "_v")
 
@@ -17,16 +17,12 @@ def settle_weights(module: Any) -> None:
         values = {name: getattr(module, name) for name in module.parametrizations}
         module.__class__ = parametrize.type_before_parametrizations(module)
         del module.parametrizations
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if isinstance(hook, prune.BasePruningMethod | SpectralNorm | WeightNorm):
-            hook(module, ())
-            name = hook._tensor_name if isinstance(hook, prune.BasePruningMethod) else hook.name
-            values[name] = vars(module).pop(name)
-            del module._forward_pre_hooks[key]
-            for source in filter(lambda x: hasattr(module, x), [name + x for x in _SOURCES]):
-                delattr(module, source)
+    for name, hook in take_weight_hooks(module):
+        hook(module, ())
+        values[name] = vars(module).pop(name)
+        for source in filter(lambda x: hasattr(module, x), [name + x for x in _SOURCES]):
+            delattr(module, source)
     for name, value in values.items():
-        module._parameters[name] = nn.Parameter(value.detach())
+        own_parameters(module)[name] = nn.Parameter(value.detach())
     if values:  # they rename the keys that are now gone
-        module._state_dict_hooks.clear()
-        module._load_state_dict_pre_hooks.clear()
+        remove_state_dict_hooks(module)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ..._feedforward import Feedforward, is_plain
+from ..._packed.feedforward import Feedforward, is_plain
+from .._passes.batch_norm_into_convolution import fold as fold_batch_norm
 from .constants import Constants, Varies
 
 _PLAIN = ("weight", "bias", "stride", "padding", "dilation", "groups")
@@ -110,34 +111,30 @@ class Match:
         return value.flatten() if fits else None
 
     def _affine(self, user: fx.Node, second: fx.Node | None = None) -> fx.Node | None:
-        layer = self.layer
-        scale: Any = layer.bias.new_ones(1)
-        shift: Any = layer.bias.new_zeros(1)
         if second or user.target not in (torch.add, torch.mul, F.batch_norm):
             return None
-        if user.target is F.batch_norm:
-            names = "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"
-            keys = [*names[: len(user.args) - 1], *user.kwargs]
-            norm = dict(zip(keys, self._others(user), strict=True))
-            if (
-                layer.rank == 0
-                or norm.get("training")
-                or not all(map(is_plain, map(norm.get, names[:4])))
-            ):
-                return None
-            scale = norm["weight"] / (norm["running_var"] + norm.get("eps", 1e-5)).sqrt()
-            shift = norm["bias"] - norm["running_mean"] * scale
-        elif len(others := self._others(user)) != 1:
+        folded = self._with_norm(user) if user.target is F.batch_norm else self._with_operand(user)
+        if folded is None or not folded[0].isfinite().all():
             return None
-        elif user.target is torch.add:
-            shift = self._by_channel(others[0])
-        else:
-            scale = self._by_channel(others[0])
-        if scale is None or shift is None or not scale.isfinite().all():
-            return None
-        layer.weight = layer.weight * scale.reshape(-1, *[1] * (layer.rank + 1))
-        layer.bias = layer.bias * scale + shift
+        self.layer.weight, self.layer.bias = folded
         return user
+
+    def _with_norm(self, user: fx.Node) -> tuple[Tensor, Tensor] | None:
+        names = "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"
+        keys = [*names[: len(user.args) - 1], *user.kwargs]
+        norm = dict(zip(keys, self._others(user), strict=True))
+        layer, tensors = self.layer, [norm.get(name) for name in names[:4]]
+        if layer.rank == 0 or norm.get("training") or not all(map(is_plain, tensors)):
+            return None
+        return fold_batch_norm(False, norm.get("eps", 1e-5), layer.weight, *tensors, layer.bias)  # type: ignore[arg-type]
+
+    def _with_operand(self, user: fx.Node) -> tuple[Tensor, Tensor] | None:
+        layer, others = self.layer, self._others(user)
+        if len(others) != 1 or (operand := self._by_channel(others[0])) is None:
+            return None
+        if user.target is torch.add:
+            return layer.weight, layer.bias + operand
+        return layer.weight * operand.reshape(-1, *[1] * (layer.rank + 1)), layer.bias * operand
 
     def _activation(self, user: Any, second: Any = None) -> fx.Node | None:
         layer, target = self.layer, user.target

@@ -5,19 +5,15 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from ..._packed import CALL_INPUTS, Packed, pack_call
+from ..._operators.calls import RecurrentCall
+from ..._packed import Packed, pack_call
+from ..._torch.modules import is_erased
+from .._graph.values import place_of
 from .._runtime import ConvertedModule, If, Loop, copy_any, copy_each
 from .constants import Constants, Varies
 from .feedforward import LAYERS, Match
-
-_OPERATORS = {
-    target: name
-    for name in ("lstm", "gru", "rnn")
-    for target in (getattr(torch.ops.onnxrnn, name), getattr(torch.ops.onnxrnn, name).default)
-}
-_WEIGHTS = ("W", "R", "B", "P")
 
 
 def pack_graph(module: fx.GraphModule, weights: torch.dtype) -> None:
@@ -55,27 +51,23 @@ class _Packer:
         for node in list(module.graph.nodes):
             if node.op == "call_module":
                 self._pack_subgraphs(module.get_submodule(node.target), node, constants)
-            elif node.op == "call_function" and node.target in _OPERATORS:
-                self._pack_recurrent(module, node, constants)
-            elif node.op == "call_function" and node.target in LAYERS and not node._erased:
+            elif (call := RecurrentCall.of(node)) and not call.is_packed:
+                self._pack_recurrent(module, node, call, constants)
+            elif node.op == "call_function" and node.target in LAYERS and not is_erased(node):
                 self._pack_feedforward(module, node, constants)
         module.recompile()
 
-    def _pack_recurrent(self, module: Any, node: Any, constants: Constants) -> None:
-        op = _OPERATORS[node.target]
-        parameters = getattr(torch.ops.onnxrnn, op).default._schema.arguments
-        arguments = dict(zip((each.name for each in parameters), node.args, strict=False))
-        arguments |= node.kwargs
-        inputs = tuple(arguments.pop(name, None) for name in CALL_INPUTS)
+    def _pack_recurrent(
+        self, module: Any, node: fx.Node, call: RecurrentCall, constants: Constants
+    ) -> None:
         try:
-            arguments = dict(fx.map_arg(arguments, constants.__getitem__))
+            tensors, attributes = fx.map_arg((call.weights, call.attributes), constants.__getitem__)
         except Varies:
             return
-        tensors = {name: arguments.pop(name) for name in _WEIGHTS if name in arguments}
-        key = repr((op, {name: _identity(x) for name, x in tensors.items()}, arguments))
+        key = repr((call.name, {name: place_of(x) for name, x in tensors.items()}, attributes))
         if key not in self._made:  # the entry keeps the addresses taken
-            self._made[key] = pack_call(op, tensors, self._weights, arguments), tensors
-        self._call(module, node, self._made[key][0], inputs)
+            self._made[key] = pack_call(call.name, tensors, self._weights, attributes), tensors
+        self._call(module, node, self._made[key][0], call.inputs)
 
     def _pack_feedforward(self, module: Any, node: Any, constants: Constants) -> None:
         if (match := Match.read(node, constants, self._is_converted)) is None:
@@ -127,10 +119,6 @@ class _Packer:
             each.recompile()
 
 
-def _identity(tensor: Tensor | None) -> Any:
-    return tensor if tensor is None else (tensor.data_ptr(), tensor.shape, tensor.stride())
-
-
 def _return_contiguous(module: fx.GraphModule) -> None:
     """The callers' own code may depend on it."""
     output = module.graph.output_node()
@@ -144,6 +132,6 @@ def _return_contiguous(module: fx.GraphModule) -> None:
 def _erase_if_unused(nodes: list[fx.Node]) -> None:
     while nodes:
         node = nodes.pop()
-        if not node.users and node.op != "placeholder" and not node._erased:
+        if not node.users and node.op != "placeholder" and not is_erased(node):
             nodes += node.all_input_nodes
             node.graph.erase_node(node)

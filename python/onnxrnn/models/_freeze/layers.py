@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from ..._feedforward import Feedforward
+from ..._packed.feedforward import Feedforward
+from ..._torch.modules import has_forward_hooks, own_parameters, padding_of
 from ...nn._accelerate import code_behind
 from .computed_weights import settle_weights
 
@@ -66,22 +67,23 @@ def _uses_of(owner: type) -> set[str]:
 
 
 def _pack(layer: Any, weights: torch.dtype) -> None:
-    is_plain = "forward" not in vars(layer) and layer._parameters.keys() == {"weight", "bias"}
-    if not is_plain or layer._forward_hooks or layer._forward_pre_hooks:
+    is_plain = "forward" not in vars(layer) and own_parameters(layer).keys() == {"weight", "bias"}
+    if not is_plain or has_forward_hooks(layer):
         return
     if isinstance(layer, nn.Linear):
         read = Feedforward.read(layer.weight, layer.bias)
     elif layer.padding_mode != "zeros" or not layer.weight.is_contiguous():  # channels last
         return
     else:
-        padding = layer._reversed_padding_repeated_twice
-        settings = layer.stride, padding[-2::-2], layer.dilation, layer.groups
+        before, after = padding_of(layer)
+        settings = layer.stride, before, layer.dilation, layer.groups
         extra = layer.output_padding if layer.transposed else None
         read = Feedforward.read(layer.weight, layer.bias, *settings, extra)
         if read and not layer.transposed:
-            read.after = padding[::-2]
+            read.after = after
     if read and (packed := read.pack(weights, channels_last=False)):
         # Models ask their first parameter for the dtype and the device, so an empty one stays.
-        layer._parameters = {"empty": nn.Parameter(read.bias.new_empty(0))}
+        del layer.weight, layer.bias
+        layer.empty = nn.Parameter(read.bias.new_empty(0))
         layer.__class__, layer.form = type(packed), packed.form
         layer.register_buffer("packed", packed.packed)

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
+from ..._torch import pytree
 from .. import _runtime
+from .dependence import run_call
 from .values import (
     EXTERNAL,
     INITIAL,
@@ -81,10 +82,7 @@ class Builder:
         )
         if key in self._folds:
             return pytree.tree_map_only(Tensor, Tensor.detach, self._folds[key][0])
-        if isinstance(target, str):
-            result = getattr(args[0], target)(*args[1:], **kwargs)
-        else:
-            result = target(*args, **kwargs)
+        result = run_call(target, args, kwargs)
         if is_large and not any(result is x for x in leaves):
             self._folds[key] = result, leaves  # which keeps the places in the key taken
         return result

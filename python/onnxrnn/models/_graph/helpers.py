@@ -6,35 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from .builder import Builder
 from .values import Size, dtype_of, is_static, known_shape, shape_of
 
 TO_THE_END = 2**31 - 1  # exporters write "to the end" as the largest int32 or int64
-_VIEWS = {
-    "flatten",
-    "narrow",
-    "permute",
-    "reshape",
-    "select",
-    "squeeze",
-    "t",
-    "transpose",
-    "unsqueeze",
-}
-
-
-def viewed_node(node: Any) -> fx.Node:
-    """The node whose elements this one only picks or rearranges, through any number of calls."""
-    while (
-        (node.op == "call_method" and node.target in _VIEWS)
-        or node.target in (torch.movedim, torch.split)
-        or (node.target is operator.getitem and not isinstance(node.args[1], int))
-        or (node.target is operator.getitem and node.args[0].target is torch.split)
-    ):
-        node = node.args[0]
-    return node
 
 
 def positive_axes(axes: Sequence[int], rank: int) -> list[int]:

@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from ..._operators.calls import RecurrentCall
+from .._graph.moves import COPIES, RESHAPES, is_call_of
 from .calls import LoopCall
 
 Sum = frozenset[tuple[frozenset[Any], float]]  # of products of atoms, each with its factor
 _MOST_TERMS = 64
-_RESHAPES = ("reshape", "squeeze", "unsqueeze", "clone", "to", "expand")
+_MAY_CHANGE_NOTHING = RESHAPES | COPIES | {"to", "expand"}
 _ACTIVATIONS: dict[Any, tuple[str, str | None, float]] = {
     torch.sigmoid: ("Sigmoid", None, 0),
     torch.tanh: ("Tanh", None, 0),
@@ -124,7 +126,9 @@ class Reading:
         for node in list(call.body.nodes)[1:-1]:
             inputs: list[Any] = [x for x in node.all_input_nodes if not isinstance(values[x], int)]
             is_read = node in call.places
-            if node.target not in _RESHAPES:  # a size among the operands is no constant
+            if not is_call_of(
+                node, _MAY_CHANGE_NOTHING
+            ):  # a size among the operands is no constant
                 inputs += [None for x in node.args if isinstance(x, fx.Node) and x not in inputs]
             if call.number(node) is not None if is_read else self._numbers.issuperset(inputs):
                 self._numbers.add(node)
@@ -150,7 +154,7 @@ class Reading:
             return alone(Atom("state", call.places[node]))
         if node.target is operator.getitem or node.target == "narrow":
             return self._part(node)
-        if node.target in _RESHAPES:
+        if is_call_of(node, _MAY_CHANGE_NOTHING):
             source = self._values[node.args[0]]
             is_same = source.shape[-1:] == value.shape[-1:] and source.numel() == value.numel()
             return self._of(node.args[0]) if is_same and source.dtype == value.dtype else None
@@ -161,7 +165,7 @@ class Reading:
     def _part(self, node: Any) -> Sum | None:
         source, index, *rest = fx.map_arg(node.args, self._values.__getitem__)
         whole = node.args[0]
-        if getattr(whole.target, "_qualified_op_name", "").startswith("onnxrnn::"):
+        if RecurrentCall.of(whole):
             return alone(Atom("call", (whole, max(index, 1))))  # of one step, Y is Y_h
         if whole.target is torch.split:
             first = sum(each.shape[-1] for each in source[:index])

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .._graph import dependence
+from .._graph.dependence import Depends
+from .._graph.moves import RESHAPES, is_call_of
 from .._graph.values import Value, constant_of, dtype_of, initial_of, shape_of
 
 NO_STEP_LIMIT = 2**63 - 1
-_CASTS = ("to", "reshape", "squeeze", "unsqueeze")
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,12 @@ class LoopCall:
         }
         self.changing = {0, *self.scanned}
         self.changing.update(i for i in self.carried if self.places.get(self.results[i]) != i)
-        self._varying = {read for read, place in self.places.items() if place in self.changing}
-        for each in self.body.nodes:
-            if each.op == "call_module" or not self._varying.isdisjoint(each.all_input_nodes):
-                self._varying.add(each)
+        unchanging = [read for read, place in self.places.items() if place not in self.changing]
+        self._depends = dependence.of_nodes(self.body, dict.fromkeys(unchanging, Depends.WEIGHTS))
         self._hoisted: dict[fx.Node, fx.Node] = {}
 
     def is_invariant(self, node: Any) -> bool:
-        return node not in self._varying
+        return self._depends.get(node) != Depends.INPUTS
 
     def hoisted(self, node: Any) -> Any:
         """The same value outside the loop, where it is computed once."""
@@ -106,6 +106,6 @@ class LoopCall:
 
 def uncast(node: Any) -> Any:
     """For a single number, which these leave as it is."""
-    while isinstance(node, fx.Node) and node.op == "call_method" and node.target in _CASTS:
+    while is_call_of(node, RESHAPES | {"to"}):
         node = node.args[0]
     return node

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..._operators.calls import STATES, RecurrentCall
 from .algebra import Activated, Atom, Reading, Sum, Weight, add, alone, multiply, number, only_atom
 from .calls import LoopCall
 
 _PARAMETERS = {"Affine": 2, "HardSigmoid": 2, "Elu": 1, "LeakyRelu": 1}
-_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 
 Lookup = Callable[[fx.Node], Any]  # an invariant node's value, or a proxy for it
 
@@ -61,22 +61,24 @@ def _calls(call: LoopCall, reading: Reading, following: dict[int, Sum], h: int) 
     if not isinstance(result, Atom) or result.kind != "call" or result.source[1] != 1:
         return
     node = result.source[0]
-    given = {name: x for name, x in zip(_INPUTS, node.args, strict=False) if x is not None}
+    layer: Any = RecurrentCall.of(node)
+    given = layer.given
     atoms: list[Any] = [
-        only_atom(reading.sums[given.pop(name)]) if name in given else None
-        for name in ("X", "initial_h", "initial_c")
+        only_atom(reading.sums[given[name]]) if name in given else None for name in ("X", *STATES)
     ]
     item, *states = atoms
     expected = {_state(h): 1} | {
         _state(c): 2 for c in following if only_atom(following[c]) == Atom("call", (node, 2))
     }
     states = states[: 1 + (node.target is torch.ops.onnxrnn.lstm)]
-    attributes = {key: value for key, value in node.kwargs.items() if key != "return_sequences"}
+    attributes = {
+        key: value for key, value in layer.attributes.items() if key != "return_sequences"
+    }
     if (
         getattr(item, "kind", "") == "item"
         and [expected.get(state) for state in states] == [1, 2][: len(states)]
-        and "sequence_lens" not in given
-        and all(map(call.is_invariant, given.values()))
+        and given.keys().isdisjoint({"sequence_lens", "resets", "mask"})
+        and all(map(call.is_invariant, layer.weights.values()))
         and attributes.pop("direction", "forward") != "bidirectional"
         and not attributes.get("layout")
     ):
@@ -85,7 +87,7 @@ def _calls(call: LoopCall, reading: Reading, following: dict[int, Sum], h: int) 
             node.target,
             item.source,
             places,
-            lambda get: {k: get(x) for k, x in given.items()},
+            lambda get: {k: get(x) for k, x in layer.weights.items()},
             attributes,
         )
 

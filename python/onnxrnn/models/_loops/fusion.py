@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..._operators.calls import STATES, RecurrentCall
+from ..._torch.rehearsal import Rehearsal
 from .. import _runtime
 from .._passes import skip_unused_sequence
 from .algebra import Atom, Reading, Weight, only_atom
@@ -44,7 +46,7 @@ def fuse(call: LoopCall) -> bool:
     if any(node.op == "call_module" for node in call.body.nodes) or any(call.node.args[5]):
         return False
     match = None
-    with suppress(Exception), torch.random.fork_rng(devices=[]):  # samples may not suit the body
+    with suppress(Exception), Rehearsal():  # samples may not suit the body
         match = _find_match(call)
     if match is None:
         return False
@@ -213,11 +215,9 @@ def _outcomes(
         own = inputs.sequence(call, flag).narrow(0, 0, steps).reshape([steps, x.size(1)])
         flags[kind] = own if plain == (kind == "mask") else own.logical_not()
     tensors = cell.weights(inputs.get)
-    for name, place in zip(("initial_h", "initial_c"), cell.states, strict=False):
+    for name, place in zip(STATES, cell.states, strict=False):
         tensors[name] = outer[place].unsqueeze(0) if is_matrix else outer[place]
-    names = ("W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-    arguments = [tensors.get(name) for name in names[: 7 if len(cell.states) == 2 else 5]]
-    results = cell.op(x, *arguments, **cell.attributes, **flags)
+    results = RecurrentCall(cell.op, {"X": x} | tensors | cell.attributes | flags).run()
 
     def y() -> Any:
         return results[0].squeeze(1) if is_matrix else results[0]

@@ -9,15 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from .operators import Unplannable
-from .recording import Call, Frame, Value
-
-_REARRANGING = frozenset(
-    """cat chunk clone contiguous expand flatten flip movedim narrow permute repeat reshape roll
-    select select_scatter slice slice_scatter split squeeze stack t tile transpose unbind
-    unflatten unfold unsqueeze view""".split()  # noqa: SIM905
-)
-_INDEXING = frozenset(["__getitem__", "gather", "index_put", "index_select", "scatter"])
+from .._graph.moves import INDEXING, REARRANGEMENTS
+from .recording import Call, Frame, Unplannable, Value
 
 
 class Elements:
@@ -48,11 +41,11 @@ class Elements:
     def _follow(self, call: Call) -> None:
         dtype = call.outputs[0].example.dtype
         data = [x for x in call.inputs if x.example.dtype == dtype]
-        is_indexing = call.name in _INDEXING and dtype.is_floating_point
+        is_indexing = call.name in INDEXING and dtype.is_floating_point
         if call.name == "__getitem__":
             data, is_indexing = call.inputs[:1], True
         if (
-            (call.name in _REARRANGING or is_indexing)
+            (call.name in REARRANGEMENTS or is_indexing)
             and any(x.varies for x in data)
             and all(x.is_fixed for x in call.inputs if x not in data)
             and not _computes(call)

@@ -3,22 +3,22 @@
 vmap runs on two numbers of frames. A size that differs between the runs is linear in that number.
 """
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
+from ..._torch import pytree
+from ..._torch.operators import fastest_spelling
+from ..._torch.rehearsal import Step, watched
+from .._graph.moves import RESHAPES
 from .._runtime.batched_layers import convolve
-from .operators import Step, Unplannable, watched
-from .recording import Call, Value
+from .recording import Call, Unplannable, Value
 from .writing import Writer
 
 _COUNTS = 2, 3
-_RESHAPES = frozenset(["_unsafe_view", "squeeze", "squeeze_", "unsqueeze", "unsqueeze_", "view"])
 
 Run = tuple[list[Tensor], list[Step], list[Tensor]]  # the arguments, the steps and the results
 
@@ -81,7 +81,7 @@ def write(
             continue
         if _changes_nothing(name, step) and _changes_nothing(name, other):
             result = merged(step.args[0], None)
-        elif name in _RESHAPES and step.results[0].dtype == step.args[0].dtype:
+        elif name in RESHAPES and step.results[0].dtype == step.args[0].dtype:
             sizes = _sizes(step.shapes[1], other.shapes[1], merged)
             result = w.reshape(merged(step.args[0], None), sizes)
         else:
@@ -117,19 +117,5 @@ def _for_any_strides(w: Writer, step: Step, args: Any) -> tuple[Any, ...]:
     return w.call("contiguous", args[0]), *args[1:3]
 
 
-@functools.cache
 def _target_of(op: Any) -> Any:
-    """A function of torch's where there is one, as `torch.ops` is slow to match arguments."""
-    if op is torch.ops.aten.convolution.default:
-        return convolve
-    name = op.overloadpacket.__name__
-    function = getattr(torch._C._VariableFunctions, name, None)
-    takes_none = "Tensor?[]" in str(op._schema)  # which torch's functions refuse
-    if (
-        op.namespace == "aten"
-        and not takes_none
-        and function
-        and function is getattr(torch, name, None)
-    ):
-        return function
-    return op.overloadpacket
+    return convolve if op is torch.ops.aten.convolution.default else fastest_spelling(op)

@@ -1,20 +1,22 @@
 """Makes a plan for each shape of a frame, and keeps the latest."""
 
 import copy
-import warnings
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..._heap import keep_freed_memory
-from .operators import Unplannable
+from ..._process.quiet import ignoring_warnings
+from ..._torch.modules import has_forward_hooks
+from ..._torch.operators import writes_to
+from ..._torch.transforms import is_transformed
 from .planning import Plan, Planner, plain_loop
 from .ports import Ports
-from .recording import Frame
+from .recording import Frame, Unplannable
 
 _MOST_PLANS = 16
 
@@ -33,12 +35,10 @@ class Plans:
     def for_frames(self, forms: tuple[Form, ...]) -> Plan:
         module = self._module
         self._follow_members()
-        has_hooks = bool(module._forward_hooks or module._forward_pre_hooks)
+        has_hooks = has_forward_hooks(module)
         key = forms, has_hooks, module.code
         if (plan := self._made.get(key)) is None:
-            # A new thread is free of the caller's modes, tracers and transforms.
-            with ThreadPoolExecutor(1) as pool, warnings.catch_warnings(action="ignore"):
-                plan = pool.submit(self._make, forms, has_hooks).result()
+            plan = _in_new_thread(lambda: self._make(forms, has_hooks))
         others = [each for each in self._made.items() if each[0] != key]
         self._made = dict([*others, (key, plan)][-_MOST_PLANS:])
         return plan
@@ -54,17 +54,16 @@ class Plans:
         if self._real and not all(map(_is_real, members.values())):
             return
         integers = (x for x in members.values() if not x.is_floating_point())
-        tables = [(id(x), 0 if x.is_inference() else x._version) for x in integers]
+        tables = [(id(x), writes_to(x)) for x in integers]
         if tables != self._tables:
             self._made = {}
         self._real, self._tables = members, tables
 
     def _make(self, forms: Sequence[Form], has_hooks: bool) -> Plan:
-        keep_freed_memory()
         inputs = [torch.ones(shape, dtype=dtype, device=device) for shape, dtype, device in forms]
         if has_hooks:
             return plain_loop(self._module, self._ports, inputs, "it has hooks")
-        with torch.random.fork_rng(devices=[]):
+        with ignoring_warnings():  # the user made none of these calls
             try:
                 frame = self._record(inputs)
                 self._check_states(frame)
@@ -94,9 +93,25 @@ class Plans:
                 raise self._ports.mismatch(i, given, made)
 
 
+def _in_new_thread(make: Callable[[], Plan]) -> Plan:
+    """A new thread is free of the caller's modes, tracers and transforms.
+
+    A pool would refuse the work once the main thread has ended.
+    """
+    outcome: Future[Plan] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(make())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run).start()
+    return outcome.result()
+
+
 def _is_real(x: Tensor) -> bool:
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
-    return type(x) in (Tensor, nn.Parameter) and not is_wrapped
+    return type(x) in (Tensor, nn.Parameter) and not is_transformed(x)
 
 
 def _members_of(module: nn.Module) -> dict[str, Tensor]:

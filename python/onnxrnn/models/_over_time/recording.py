@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from .operators import Unplannable, reads_data, tensors_in, watched
+from ..._torch import pytree
+from ..._torch.operators import HigherOrderOperator, writes_to
+from ..._torch.rehearsal import Step, tensors_in, watched
+from .._graph import dependence
+from .._graph.dependence import Depends
+from .._graph.moves import name_of
 
 _SHAPE_READERS = frozenset(
     ["__get__", "__len__", "dim", "element_size", "is_floating_point", "numel", "size"]
@@ -17,12 +21,24 @@ _SHAPE_READERS = frozenset(
 _ON_DATA = "a branch, a loop or a size in it follows from data"
 
 
+class Unplannable(Exception):
+    """Says why the whole model stays a loop."""
+
+
 @dataclass(eq=False)
 class Value:
     example: Tensor
-    varies: bool  # from frame to frame
-    is_fixed: bool  # it follows from no input and no parameter
+    depends: Depends
     maker: "Call | None" = None
+
+    @property
+    def varies(self) -> bool:
+        """From frame to frame."""
+        return self.depends == Depends.INPUTS
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.depends == Depends.NOTHING
 
     @property
     def shape(self) -> list[int]:
@@ -39,7 +55,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        return str(getattr(self.function, "__name__", self.function)).removesuffix(".default")
+        return name_of(self.function)
 
     def run(self, tensors: dict[Value, Tensor]) -> list[Tensor]:
         """On the examples, but for `tensors`."""
@@ -53,7 +69,7 @@ class Frame(TorchFunctionMode):
     def __init__(self, module: nn.Module, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.inputs = [Value(x, varies=True, is_fixed=False) for x in inputs]
+        self.inputs = [Value(x, Depends.INPUTS) for x in inputs]
         self._values = {id(x): value for x, value in zip(inputs, self.inputs, strict=True)}
         self._alive: list[Tensor] = []
         members = [*module.named_parameters(), *module.named_buffers()]
@@ -67,18 +83,18 @@ class Frame(TorchFunctionMode):
 
     def _value_of(self, x: Tensor) -> Value:
         if id(x) not in self._values:
-            self._note(x, False, not isinstance(x, nn.Parameter), None)
+            self._note(x, Depends.WEIGHTS if isinstance(x, nn.Parameter) else Depends.NOTHING, None)
         return self._values[id(x)]
 
-    def _note(self, x: Tensor, varies: bool, is_fixed: bool, maker: Call | None) -> Value:
+    def _note(self, x: Tensor, depends: Depends, maker: Call | None) -> Value:
         self._alive.append(x)
-        self._values[id(x)] = Value(x.detach(), varies, is_fixed, maker)
+        self._values[id(x)] = Value(x.detach(), depends, maker)
         return self._values[id(x)]
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if isinstance(function, torch._ops.HigherOrderOperator):
+        if isinstance(function, HigherOrderOperator):
             raise Unplannable(_ON_DATA)
         if not torch.is_grad_enabled():
             raise Unplannable("a handler has gradients of its own")
@@ -87,22 +103,28 @@ class Frame(TorchFunctionMode):
         call = Call(
             function, arguments, [*dict.fromkeys(map(self._value_of, given))], len(self.calls)
         )
-        versions = [x._version for x in given]
+        versions = [*map(writes_to, given)]
         result, steps = watched(function, *args, **kwargs or {})
-        if versions != [x._version for x in given]:
+        if versions != [*map(writes_to, given)]:
             raise Unplannable(f"its {call.name} writes in place")
 
         results = tensors_in(result)
-        is_random = any(torch.Tag.nondeterministic_seeded in step.op.tags for step in steps)
-        ignores_inputs = call.name.startswith("new_")
-        varies = is_random or (not ignores_inputs and any(x.varies for x in call.inputs))
-        is_fixed = not is_random and (ignores_inputs or all(x.is_fixed for x in call.inputs))
-        is_opaque = not results and call.name not in _SHAPE_READERS
-        if not is_fixed and (is_opaque or any(map(reads_data, steps))):
-            raise Unplannable(_ON_DATA)
-        if ignores_inputs:  # so that the result does not wait for a state
+        if call.name.startswith("new_"):  # so that the result does not wait for a state
             call.inputs = []
+        depends = dependence.of_call((x.depends for x in call.inputs), steps)
+        is_opaque = not results and call.name not in _SHAPE_READERS
+        if depends != Depends.NOTHING and (is_opaque or any(map(_reads_data, steps))):
+            raise Unplannable(_ON_DATA)
         if any(id(x) not in self._values for x in results):
-            call.outputs = [self._note(x, varies, is_fixed, call) for x in results]
+            call.outputs = [self._note(x, depends, call) for x in results]
             self.calls.append(call)
         return result
+
+
+def _reads_data(step: Step) -> bool:
+    """Whether a number or a size follows from the elements of an argument."""
+    if step.op is torch.ops.aten.index.Tensor:
+        return any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(step.args[1]))
+    return not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(
+        step.op.tags
+    )

@@ -4,38 +4,28 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import fx
 
+from ..._operators.calls import STATES, RecurrentCall
 from .elements import Elements
 from .recording import Call, Value
 from .writing import Writer
 
-_OPERATORS = {
-    target: packet
-    for name in ("lstm", "gru", "rnn", "_packed_lstm", "_packed_rnn")
-    for packet in [getattr(torch.ops.onnxrnn, name)]
-    for target in (packet, packet.default)
-}
-_STATES = ("initial_h", "initial_c")
 _DIRECTION_BYTE = 14  # of packed weights
 
 
 class Recurrence:
-    def __init__(self, call: Call) -> None:
-        self.call, self._op = call, _OPERATORS[call.function]
-        args, kwargs = call.arguments
-        names = (each.name for each in self._op.default._schema.arguments)
-        self._given = dict(zip(names, args, strict=False)) | kwargs
+    def __init__(self, call: Call, layer: RecurrentCall) -> None:
+        self.call, self._op, self._given = call, layer.op, layer.given
         self._steps = self._given["X"].shape[0]
-        self.states = [self._given.get(name) for name in _STATES[: len(call.outputs) - 1]]
-        self.inputs = [x for name, x in self._values().items() if name not in _STATES]
+        self.states = [self._given.get(name) for name in STATES[: len(call.outputs) - 1]]
+        self.inputs = [x for name, x in self._values().items() if name not in STATES]
 
     @classmethod
     def read(cls, call: Call, elements: Elements) -> "Recurrence | None":
-        if call.function not in _OPERATORS:
+        if (layer := RecurrentCall.read(call.function, *call.arguments)) is None:
             return None
-        found = cls(call)
+        found = cls(call, layer)
         return found if found._is_plain() and found._comes_back(elements) else None
 
     def _values(self) -> dict[str, Value]:
@@ -51,7 +41,7 @@ class Recurrence:
             and (packed is None or packed.example[_DIRECTION_BYTE].item() == 0)
             and (lengths is None or (lengths.is_fixed and (lengths.example == self._steps).all()))
             and others.keys().isdisjoint({"resets", "mask"})
-            and not any(x.varies for name, x in others.items() if name not in ("X", *_STATES))
+            and not any(x.varies for name, x in others.items() if name not in ("X", *STATES))
             and given["X"].example.numel() > 0
         )
 
@@ -74,7 +64,8 @@ class Recurrence:
         given = {
             name: node_of(each) if isinstance(each, Value) else each for name, each in given.items()
         }
-        results = w.call(self._op, **given)
+        args, kwargs = RecurrentCall(self._op, given).arguments()
+        results = w.call(self._op, *args, **kwargs)
         shape = self.call.outputs[1].shape
         y = w.reshape(w.item(results, 0), [-1, self._steps, *shape])
         cells = [w.item(results, 2) for _ in self.states[1:]]

@@ -1,7 +1,6 @@
 """Writes an FX graph that TorchScript compiles, and that takes and returns lists of tensors."""
 
 import operator
-import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +9,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from .. import _runtime
-
-_TENSORS = typing.List[Tensor]  # noqa: UP006  the form that FX writes as TorchScript reads it
+from .._assemble import TENSORS
 
 
 class Writer:
     def __init__(self, device: torch.device) -> None:
         self.graph, self.device = fx.Graph(), device
-        self._values = self.graph.placeholder("values", _TENSORS)
+        self._values = self.graph.placeholder("values", TENSORS)
         self._members: dict[str, Any] = {}
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -72,7 +70,7 @@ class Writer:
     def finish(self, arguments: Sequence[fx.Node], results: Sequence[fx.Node]) -> fx.GraphModule:
         for position, node in enumerate(arguments):
             node.update_arg(1, position)
-        self.graph.output(list(results), _TENSORS)
+        self.graph.output(list(results), TENSORS)
         for node in reversed(self.graph.nodes):
             if not node.users and node.target in ("reshape", operator.getitem):
                 self.graph.erase_node(node)

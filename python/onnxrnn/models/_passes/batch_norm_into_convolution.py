@@ -24,13 +24,14 @@ def rewrite(b: Builder, node: fx.Node) -> None:
     if any(tensor is None for tensor in tensors) or tensors[0].element_size() < 4:
         return  # trained, or of a precision that the product would lose
     is_transposed = convolution.target in _TRANSPOSED
-    kernel, shift = b.call(_fold, is_transposed, node.kwargs["eps"], *tensors)
+    kernel, shift = b.call(fold, is_transposed, node.kwargs["eps"], *tensors)
     convolution.args = b.localize((x, kernel, shift, *settings))
     absorb(convolution, node)
 
 
-def _fold(is_transposed: bool, epsilon: float, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-    kernel, mean, variance, scale, shift, *offset = (tensor.double() for tensor in tensors)
+def fold(is_transposed: bool, epsilon: float, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    """The new kernel and bias, from the kernel, the norm's four tensors and any bias."""
+    kernel, mean, variance, scale, shift, *bias = (tensor.double() for tensor in tensors)
     factor = scale / (variance + epsilon).sqrt()
     if is_transposed:  # the kernel is [groups * inputs, outputs, ...]
         groups = len(factor) // kernel.shape[1]
@@ -38,5 +39,5 @@ def _fold(is_transposed: bool, epsilon: float, *tensors: Tensor) -> tuple[Tensor
     else:
         by_channel = factor
     kernel = kernel * by_channel.view(*by_channel.shape, *[1] * (kernel.dim() - by_channel.dim()))
-    shift = shift + (sum(offset) - mean) * factor
+    shift = shift + (sum(bias) - mean) * factor
     return kernel.to(tensors[0]), shift.to(tensors[0])

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from .._graph.builder import Builder
-from .._graph.helpers import viewed_node
+from .._graph.moves import viewed_node
 
 TARGETS = (torch.atan,)
 

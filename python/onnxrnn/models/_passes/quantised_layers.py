@@ -5,18 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..._feedforward import Feedforward
-from ..._packed import CALL_INPUTS, Packed, pack_call
+from ..._operators.calls import RecurrentCall
+from ..._packed import Packed, pack_call
+from ..._packed.feedforward import Feedforward
 from .. import _runtime
 from .._graph.builder import Builder
 from .._graph.values import constant_of
 
 TARGETS = (torch.ops.onnxrnn.lstm, torch.matmul)
-_LSTM_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 
 
 def rewrite(b: Builder, node: fx.Node) -> None:
-    packed = _product(*node.args[:2]) if node.target is torch.matmul else _lstm(node)
+    packed = (
+        _product(*node.args[:2]) if node.target is torch.matmul else _lstm(RecurrentCall.of(node))
+    )
     if packed is None:
         return
     layer, inputs = packed
@@ -54,12 +56,12 @@ def _product(x: Any, right: Any) -> tuple[Packed, tuple[Any, ...]] | None:
     return (packed, (x,)) if packed else None
 
 
-def _lstm(node: Any) -> tuple[Packed, tuple[Any, ...]] | None:
-    given = {name: x for name, x in zip(_LSTM_INPUTS, node.args, strict=False) if x is not None}
+def _lstm(call: Any) -> tuple[Packed, tuple[Any, ...]] | None:
+    given = call.weights
     W, R = _read(given["W"], -1), _read(given["R"], -1)
     others = {name: constant_of(given[name]) for name in ("B", "P") if name in given}
     if W is None or R is None or any(each is None for each in others.values()):
         return None
     tensors = {"W": W[0], "R": R[0]} | others
-    layer = pack_call("lstm", tensors, torch.int8, node.kwargs, [W[1], R[1]])
-    return layer, tuple(map(given.get, CALL_INPUTS))
+    layer = pack_call("lstm", tensors, torch.int8, call.attributes, [W[1], R[1]])
+    return layer, call.inputs

@@ -2,12 +2,12 @@
 
 import operator
 
-import torch
 from torch import fx
 
+from ..._operators.calls import ONNX_OPERATORS
 from .._graph.builder import Builder
 
-TARGETS = (torch.ops.onnxrnn.lstm, torch.ops.onnxrnn.gru, torch.ops.onnxrnn.rnn)
+TARGETS = ONNX_OPERATORS
 
 
 def rewrite(b: Builder, node: fx.Node) -> None:

@@ -5,18 +5,19 @@ removed, and arguments may only be added with a default. All but `ConvertedModul
 `ImportedNode` must stay within the subset of Python that TorchScript compiles.
 """
 
-# TorchScript skips a block only if its whole condition is `not torch.jit.is_scripting()`.
+# TorchScript skips a block only if its whole condition is `not is_scripting()`.
 # ruff: noqa: SIM102
 
 import copy
 import math
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
+from ..._torch import pytree
+from ..._torch.capture import is_compiling, is_exporting, is_exporting_without_dynamo
+from ..._torch.scripting import is_scripting, is_tracing
 from . import batched_layers, captured_control_flow, checkpoints, free_sizes, graph_records, mapped
 
 _PICKLE_VERSION = 2
@@ -24,10 +25,10 @@ _PICKLE_VERSION = 2
 
 def check_input(value: Tensor, name: str, shape: list[int]) -> Tensor:
     """Refuse an input that lacks the rank and sizes folded into the graph. -1 is any size."""
-    if not torch.jit.is_scripting():
+    if not is_scripting():
         if not isinstance(value, Tensor):
             raise TypeError(f"input {name} must be a tensor, got {type(value).__name__}")
-        if torch.jit.is_tracing():
+        if is_tracing():
             return value
     sizes = value.shape
     fits = len(sizes) == len(shape)
@@ -43,7 +44,7 @@ def check_input(value: Tensor, name: str, shape: list[int]) -> Tensor:
 
 
 def read_ints(values: Tensor) -> list[int]:
-    if not torch.jit.is_scripting():
+    if not is_scripting():
         captured_control_flow.refuse_tracing("a size that is computed from data")
         values = mapped.agreed(values, "a size that is computed from data")
     ints: list[int] = values.long().reshape(-1).tolist()
@@ -53,7 +54,7 @@ def read_ints(values: Tensor) -> list[int]:
 def comparable(size: int) -> int:
     """A size to compare. torch.export takes a dynamic size never to be 0 or 1, and would drop the
     other outcome without a word; so there the size becomes a tensor, as does the outcome."""
-    if not torch.jit.is_scripting():
+    if not is_scripting():
         if captured_control_flow.is_exporting_dynamic(size):
             return torch.scalar_tensor(size, dtype=torch.int64)  # type: ignore[return-value]
     return size
@@ -61,30 +62,30 @@ def comparable(size: int) -> int:
 
 def read_flag(condition: Tensor) -> bool:
     """The condition as a bool; while PyTorch captures or maps the graph, the tensor itself."""
-    if not torch.jit.is_scripting():
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or mapped.is_mapped(condition):
+    if not is_scripting():
+        if is_compiling() or is_tracing() or mapped.is_mapped(condition):
             return condition  # type: ignore[return-value]
     return bool(condition)
 
 
 def flag_to_tensor(like: Tensor, flag: bool) -> Tensor:
-    if not torch.jit.is_scripting():
+    if not is_scripting():
         if isinstance(flag, Tensor):
             return flag.to(like)
     return like.new_full([], int(flag))
 
 
 def choose(flag: bool, if_true: int, if_false: int) -> int:
-    if not torch.jit.is_scripting():
+    if not is_scripting():
         captured_control_flow.refuse_tracing("a choice between two sizes")
     return if_true if flag else if_false
 
 
 def maximum(a: int, b: int) -> int:
-    if not torch.jit.is_scripting():
-        if torch.compiler.is_compiling():
+    if not is_scripting():
+        if is_compiling():
             return torch.sym_max(a, b)  # type: ignore[return-value]
-        if torch.jit.is_tracing():  # where sizes are tensors
+        if is_tracing():  # where sizes are tensors
             return torch.maximum(*map(torch.as_tensor, (a, b)))  # type: ignore[return-value]
     return max(a, b)
 
@@ -150,8 +151,8 @@ def check_grid_size(size: Tensor) -> Tensor:
 
 def not_empty(x: Tensor, axes: list[int], for_minimum: bool) -> Tensor:
     """For a maximum or minimum, which PyTorch refuses to take of nothing."""
-    if not torch.jit.is_scripting():
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if not is_scripting():
+        if is_compiling() or is_tracing():
             return x
     if x.numel() > 0:
         return x
@@ -186,7 +187,7 @@ def copy_each(tensors: list[Tensor]) -> list[Tensor]:
 
 def copy_any(value: Tensor) -> Tensor:
     """For a result of unknown type, such as that of a user's handler."""
-    if not torch.jit.is_scripting():
+    if not is_scripting():
         if not isinstance(value, Tensor):
             return pytree.tree_map_only(Tensor, Tensor.clone, value)
     return value.clone()
@@ -234,13 +235,11 @@ class If(nn.Module):
         self.alike = alike  # whether the branches' results are known to have the same ranks
 
     def forward(self, condition: bool, operands: list[Tensor]) -> list[Tensor]:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             captured_control_flow.refuse_tracing(self.label)
             if mapped.is_mapped(condition):
                 return mapped.choose_for_each(self, condition, operands)  # type: ignore[arg-type]
-            if isinstance(condition, Tensor) and (
-                self.alike or captured_control_flow.is_exporting()
-            ):
+            if isinstance(condition, Tensor) and (self.alike or is_exporting()):
                 return captured_control_flow.keep_both_branches(self, condition, operands)
         if condition:
             return self.then_branch(operands)
@@ -274,12 +273,12 @@ class Loop(nn.Module):
     ) -> list[Tensor]:
         sequences = empty_sequence() if scanned is None else scanned
         is_captured = False
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             if captured_control_flow.must_keep_loop(self, steps, proceed):
                 return captured_control_flow.keep_loop(
                     self, steps, proceed, step, carried, sequences, operands, axes
                 )
-            is_captured = torch.compiler.is_compiling() or torch.jit.is_tracing()
+            is_captured = is_compiling() or is_tracing()
             proceed = self._goes_on(proceed) if isinstance(proceed, Tensor) else proceed
         # Unbinding gives a sequence one gradient, not one for each step, but would fix its size.
         cuts = [x.unbind(0) if x.requires_grad and not is_captured else [x] for x in sequences]
@@ -300,7 +299,7 @@ class Loop(nn.Module):
         return carried + [torch.cat([row[i] for row in slices], axes[i]) for i in range(len(axes))]
 
     def _goes_on(self, condition: Tensor) -> bool:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             condition = mapped.agreed(condition, f"the condition of {self.label}")
         return bool(condition)
 
@@ -345,12 +344,9 @@ class ConvertedModule(fx.GraphModule):
 
     @property
     def graph(self) -> fx.Graph:
-        """torch.export interprets a root's graph, past `_call_impl` and the hooks: so it gets one
-        that makes the call."""
-        if not (
-            captured_control_flow.is_exporting()
-            and sys._getframe(1).f_code is fx.Interpreter.__init__.__code__
-        ):
+        """torch.export interprets a root's graph, past `_call_impl` and the hooks. So the thread
+        that exports gets a graph of one node, which calls the module."""
+        if not is_exporting_without_dynamo():
             return self._graph
         calling = fx.Graph()
         arguments = map(calling.node_copy, self._graph.find_nodes(op="placeholder"))
@@ -362,10 +358,10 @@ class ConvertedModule(fx.GraphModule):
         fx.GraphModule.graph.fset(self, graph)  # type: ignore[attr-defined]
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        if captured_control_flow.is_exporting() and not torch.compiler.is_dynamo_compiling():
+        if is_exporting() and not torch.compiler.is_dynamo_compiling():
             with free_sizes.kept_free():
                 return super()._call_impl(*args, **kwargs)
-        if args and mapped.is_mapped(args[0]) and "torch.conv" in self._code:
+        if args and mapped.is_mapped(args[0]) and "torch.conv" in self.code:
             with batched_layers.ForManyStreams():
                 return super()._call_impl(*args, **kwargs)
         return super()._call_impl(*args, **kwargs)

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ... import _shortcuts
-from ..._feedforward import Feedforward, is_plain
+from ..._operators import shortcuts
+from ..._packed.feedforward import Feedforward, by_outputs, is_plain
+from ..._torch.capture import is_compiling
+from ..._torch.scripting import is_scripting, is_tracing
+from ..._torch.transforms import is_batched, may_need_derivatives, unwrapped
 
 _pack = torch.ops.onnxrnn._pack_feedforward.default
 
@@ -25,8 +28,8 @@ def convolve(
     groups: int,
 ) -> Tensor:
     """torch.convolution, whose set-up takes longer than packing a small layer anew."""
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only a whole condition
-        if not torch.compiler.is_compiling():
+    if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole condition
+        if not is_compiling():
             return _eagerly(
                 x, weight, bias, stride, padding, dilation, transposed, output_padding, groups
             )
@@ -49,10 +52,10 @@ def _eagerly(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> 
     lists = map(tuple, (weight.shape, stride, padding, dilation, output_padding))
     if _may_pack(x, weight, bias) and (form := _form_of(*lists, transposed, groups)):
         if transposed:
-            weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+            weight = by_outputs(weight, groups)
         bias = weight.new_zeros(len(weight)) if bias is None else bias.contiguous()
         packed = _pack(torch.float32, weight.contiguous(), bias, bias, [], form, "none", 0, 0)
-        return _shortcuts.packed_feedforward(x, packed, form)
+        return shortcuts.packed_feedforward(x, packed, form)
     return torch.convolution(x, weight, bias, *settings)
 
 
@@ -61,20 +64,10 @@ def _is_one_window(x: Tensor, weight: Tensor, dilation: list[int]) -> bool:
 
 
 def _may_pack(x: Tensor, *weights: Tensor | None) -> bool:
-    functorch = torch._C._functorch
-    while functorch.is_batchedtensor(x):
-        x = functorch.get_unwrapped(x)
-    return (
-        all(
-            is_plain(each)
-            and not (each.requires_grad and torch.is_grad_enabled())
-            and not functorch.is_functorch_wrapped_tensor(each)
-            for each in (x, *weights)
-            if each is not None
-        )
-        and torch.autograd.forward_ad._current_level < 0
-        and not torch.jit.is_tracing()
-    )
+    while is_batched(x):
+        x = unwrapped(x)
+    tensors = (each for each in (x, *weights) if each is not None)
+    return not is_tracing() and all(is_plain(t) and not may_need_derivatives(t) for t in tensors)
 
 
 @functools.cache

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ..._torch.capture import is_compiling, is_exporting
+from ..._torch.scripting import is_scripting
 from . import captured_control_flow
 
 
@@ -23,9 +25,9 @@ class Blocks(nn.Module):
                 raise ValueError(
                     f"the inputs must have one number of frames, got {count} and {x.size(0)}"
                 )
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             captured_control_flow.refuse_tracing("the number of frames")
-            if captured_control_flow.is_exporting():
+            if is_exporting():
                 return self.block(frames + states + members)
         if count == 0:
             made = self.block([_one_frame(x) for x in frames] + states + members)
@@ -52,8 +54,8 @@ class Blocks(nn.Module):
 
 def last_frames(x: Tensor, count: int) -> Tensor:
     """Compilers get all for a count above 1, as they cannot reason about the lesser size."""
-    if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only a whole condition
-        if count > 1 and torch.compiler.is_compiling():
+    if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole condition
+        if count > 1 and is_compiling():
             return x
     return x[-count:]
 

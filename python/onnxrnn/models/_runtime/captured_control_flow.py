@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._torch.capture import has_size_from_data, is_exporting, is_fixed
+from ..._torch.scripting import is_tracing
+
 _REMEDY = (
     "Decide it when converting, with constants= or input_shapes= (--constant or --shape on the "
     "command line), or use onnxrnn.to_torchscript, which keeps control flow."
@@ -13,27 +16,18 @@ _REMEDY = (
 _MOST_RESERVED_STEPS = 2**16
 
 
-def is_exporting() -> bool:
-    # In torch 2.11, torch.compiler.is_exporting() is also true under torch.compile.
-    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-
-
 def is_exporting_dynamic(size: int) -> bool:
-    if not is_exporting():
-        return False
-    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
-
-    return not has_static_value(size)
+    return is_exporting() and not is_fixed(size)
 
 
 def refuse_tracing(what: str) -> None:
-    if torch.jit.is_tracing():
+    if is_tracing():
         raise RuntimeError(f"Tracing would freeze {what}, which depends on the inputs. {_REMEDY}")
 
 
 def must_keep_loop(loop: Any, steps: int, proceed: bool) -> bool:
     """Capture unrolls a Python loop, which is right only for a fixed number of steps."""
-    if torch.jit.is_tracing() and (_may_stop_early(loop, proceed) or isinstance(steps, Tensor)):
+    if is_tracing() and (_may_stop_early(loop, proceed) or isinstance(steps, Tensor)):
         refuse_tracing(loop.label)
     return is_exporting() and (_may_stop_early(loop, proceed) or is_exporting_dynamic(steps))
 
@@ -63,15 +57,13 @@ def _while_loop(
     axes: list[int],
 ) -> list[Tensor]:
     """torch.while_loop only carries values, so the slices go into tensors with room for all."""
-    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols  # slow to import
-
     count, stops_early = len(carried), _may_stop_early(loop, proceed)
     if axes and not is_exporting_dynamic(steps) and steps > _MOST_RESERVED_STEPS:
         raise ValueError("the loop collects results, and has no limit on its steps")
     examples = (
         loop.body([step, *carried, *_items(scanned, step), *operands])[1 + count :] if axes else []
     )
-    if any(has_free_unbacked_symbols(example) for example in examples):
+    if any(map(has_size_from_data, examples)):
         raise ValueError("the shape of a collected result depends on data, so it may vary by step")
     # Flat, as the strides of a tensor whose length is read from data could not be compared.
     rooms = [example.new_zeros([steps * example.numel()]) for example in examples]

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from ..._torch.modules import unsaved_buffers
+
 
 def fit(module: Any, state: dict[str, Any], prefix: str) -> None:
     """Brings the module's part of `state` to today's keys, and raises if it cannot belong."""
-    own = {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
+    own = {*module._parameters, *module._buffers} - unsaved_buffers(module)
     own.update(module._folded)  # those of packed layers lie in submodules
     given = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
     given = {key for key in given if "." not in key or key in own}

@@ -12,21 +12,22 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..._process.quiet import is_quiet
+from ..._torch.capture import is_branch_on_data, is_surely_contiguous, without_assumptions
+
 # These look at their operands' strides, to see whether a view would do.
 _STRIDE_READERS = (Tensor.reshape, Tensor.flatten, torch.matmul, torch.nn.functional.linear)
-
-
-def without_assumptions() -> Any:
-    """PyTorch then takes the general way where it can, and lets a free size be 0 or 1."""
-    from torch.fx.experimental import _config  # slow to import
-
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 @contextmanager
 def kept_free() -> Iterator[None]:
     with without_assumptions(), _PlainStrides():
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            if is_quiet() and is_branch_on_data(error):  # for which torch would print the graph
+                raise ValueError("a branch follows from data") from error
+            raise
 
 
 class _PlainStrides(TorchFunctionMode):
@@ -39,9 +40,7 @@ class _PlainStrides(TorchFunctionMode):
 
 
 def _plain(x: Any) -> Any:
-    from torch._prims_common import is_contiguous_or_false
-
     is_free = isinstance(x, Tensor) and not all(type(size) is int for size in x.shape)
-    if is_free and not is_contiguous_or_false(x):
+    if is_free and not is_surely_contiguous(x):
         return x.clone(memory_format=torch.contiguous_format)
     return x

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..._torch.operators import Operator
+
 # name, op, target, args, kwargs, type. In args and kwargs, a set of one name stands for that node.
 Record = tuple[str, str, Any, tuple[Any, ...], dict[str, Any], Any]
 
@@ -14,7 +16,7 @@ def write(graph: fx.Graph) -> list[Record]:
     records = []
     for node in graph.nodes:
         target = node.target
-        if isinstance(target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+        if isinstance(target, Operator):
             target = str(target)  # operators cannot be pickled
         args, kwargs = _map((node.args, node.kwargs), fx.Node, lambda arg: {arg.name})
         records.append((node.name, node.op, target, args, kwargs, node.type))

@@ -4,25 +4,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
+
+from ..._torch.capture import is_compiling
+from ..._torch.transforms import is_batched, level_of, mapped_axis, unwrapped
 
 
 def is_mapped(x: Any) -> bool:
-    return (
-        isinstance(x, Tensor)
-        and not torch.compiler.is_compiling()
-        and _functorch.is_batchedtensor(x)
-    )
+    return isinstance(x, Tensor) and not is_compiling() and is_batched(x)
 
 
 def common(x: Tensor) -> Tensor | None:
     """The value that all streams have, if they agree."""
     if not is_mapped(x):
         return x
-    streams = common(_functorch.get_unwrapped(x))
+    streams = common(unwrapped(x))
     if streams is None:
         return None
-    axis = _functorch.maybe_get_bdim(x)
+    axis = mapped_axis(x)
     first = streams.narrow(axis, 0, 1)
     return first.squeeze(axis) if (streams == first).all() else None
 
@@ -50,10 +48,8 @@ def choose_for_each(node: Any, condition: Tensor, operands: list[Tensor]) -> lis
 def _fit_for_branch(x: Tensor, takes: Tensor) -> Tensor:
     """The other streams borrow from one that takes it. Their own values might raise there, or
     make gradients NaN."""
-    level, takers = _functorch.maybe_get_level(takes), _functorch.get_unwrapped(takes)
-    if not is_mapped(x) or _functorch.maybe_get_level(x) != level or is_mapped(takers):
+    level, takers = level_of(takes), unwrapped(takes)
+    if not is_mapped(x) or level_of(x) != level or is_mapped(takers):
         return x
-    streams = _functorch.get_unwrapped(x).detach()
-    return torch.where(
-        takes, x, streams.select(_functorch.maybe_get_bdim(x), int(takers.int().argmax()))
-    )
+    streams = unwrapped(x).detach()
+    return torch.where(takes, x, streams.select(mapped_axis(x), int(takers.int().argmax())))

@@ -7,21 +7,22 @@ import json
 import os
 import shutil
 import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from ... import _package
-from ..._library import library_path
+from ..._operators.library import library_path
 from ..._packed import storage_types_of
+from ..._torch import pytree
+from ..._torch.capture import conditions_on, without_assumptions
+from ..._torch.inductor import compile_package, compiler_names
+from ..._torch.operators import writes_to
+from ..._torch.rehearsal import Rehearsal
 from .._freeze import frozen_copy
-from .._runtime.free_sizes import without_assumptions
+from .._load import package
 from .arguments import read_arguments
 from .files import draft_of, writable
 from .kept_state import refuse_kept_state
@@ -78,11 +79,11 @@ def to_aoti(
 
 def _refuse_written_inputs(module: nn.Module, inputs: tuple[Any, ...]) -> None:
     """A package gets a copy of an input with other strides, so the caller's would not change."""
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.inference_mode(False), torch.no_grad(), Rehearsal():
         copies = pytree.tree_map_only(Tensor, Tensor.clone, inputs)
         module(*copies)
     for keys, x in pytree.tree_leaves_with_path(copies):
-        if isinstance(x, Tensor) and x._version > 0:
+        if isinstance(x, Tensor) and writes_to(x) > 0:
             raise RuntimeError(
                 f"the module writes to example_inputs{pytree.keystr(keys)}, which a package cannot "
                 "do. Return the new value instead."
@@ -90,9 +91,7 @@ def _refuse_written_inputs(module: nn.Module, inputs: tuple[Any, ...]) -> None:
 
 
 def require_compiler() -> None:
-    from torch._inductor import config  # slow to import
-
-    names = [config.cpp.cxx] if isinstance(config.cpp.cxx, str) else config.cpp.cxx
+    names = compiler_names()
     if not any(name and shutil.which(name) for name in names):
         raise RuntimeError(
             f"AOTInductor needs a C++ compiler, and {names[-1]!r} was not found. Install it, or "
@@ -101,8 +100,6 @@ def require_compiler() -> None:
 
 
 def write_package(module: nn.Module, program: torch.export.ExportedProgram, path: Path) -> None:
-    from torch._inductor import aoti_compile_and_package
-
     shims = {
         getattr(torch.ops.onnxrnn, name).default: [
             f"AOTITorchError aoti_torch_cpu_{name}({', '.join(parameters)})"
@@ -110,47 +107,14 @@ def write_package(module: nn.Module, program: torch.export.ExportedProgram, path
         for name, parameters in _SHIMS.items()
     }
     tensors = sum(isinstance(x, Tensor) for x in pytree.tree_leaves(program.example_inputs))
-    settings = {
-        "aot_inductor.metadata": {"onnxrnn.inputs": str(tensors)},  # for C++, which cannot ask
-        "aot_inductor.custom_ops_to_c_shims": shims,
-        "aot_inductor.custom_op_libs": ["onnxrnn"],
-        "always_keep_tensor_constants": True,  # it fails on a slice of one that it has inlined
-        "cpp.threads": 1,  # or today's number is compiled in, and every small loop forks
-    }
+    metadata = {"onnxrnn.inputs": str(tensors)}  # for C++, which cannot ask
     content = io.BytesIO()  # as torch's zip writer aborts the process when the disk is full
-    with torch.no_grad(), without_assumptions(), _views_of_any_size(), _library_on_linkers_path():
-        aoti_compile_and_package(program, package_path=content, inductor_configs=settings)
+    with torch.no_grad(), without_assumptions():
+        compile_package(program, content, Path(library_path()), shims, metadata)
     with zipfile.ZipFile(content, "a") as archive:
         root = archive.namelist()[0].partition("/")[0]
-        archive.writestr(f"{root}/{_package.MANIFEST}", json.dumps(_manifest(module, program)))
+        archive.writestr(f"{root}/{package.MANIFEST}", json.dumps(_manifest(module, program)))
     path.write_bytes(content.getbuffer())
-
-
-def _views_of_any_size() -> Any:
-    """Inductor would rule out a free size of 1 wherever it views a permuted tensor."""
-    from torch._subclasses import fake_impls
-
-    strides_of_view = fake_impls._compute_stride
-    return mock.patch.object(
-        fake_impls,
-        "_compute_stride",
-        lambda sizes, strides, shape, size_oblivious=True: strides_of_view(
-            sizes, strides, shape, True
-        ),
-    )
-
-
-@contextmanager
-def _library_on_linkers_path() -> Iterator[None]:
-    before = os.environ.get("LIBRARY_PATH")
-    folders = [str(Path(library_path()).parent), *([before] if before else [])]
-    os.environ["LIBRARY_PATH"] = os.pathsep.join(folders)
-    try:
-        yield
-    finally:
-        del os.environ["LIBRARY_PATH"]
-        if before is not None:
-            os.environ["LIBRARY_PATH"] = before
 
 
 def _manifest(module: nn.Module, program: torch.export.ExportedProgram) -> dict[str, Any]:
@@ -178,25 +142,20 @@ def _manifest(module: nn.Module, program: torch.export.ExportedProgram) -> dict[
             free += [] if isinstance(size, int) else [size]
         inputs.append(entry)
     return {
-        "version": _package.VERSION,
-        **_package.this_machine(),
+        "version": package.VERSION,
+        **package.this_machine(),
         "onnx_source": source,
         "weights": sorted(str(x).removeprefix("torch.") for x in storage_types_of(module)),
         "arguments": arguments,
         "inputs": inputs,
-        "conditions": _conditions_on(free),
+        "conditions": _each_condition_on(free),
     }
 
 
-def _conditions_on(sizes: list[torch.SymInt]) -> list[str]:
+def _each_condition_on(sizes: list[torch.SymInt]) -> list[str]:
     """Python expressions, in which the sizes are t0, t1 and so on."""
-    if not sizes:
+    if not sizes or not (text := conditions_on(sizes)):
         return []
-    environment: Any = sizes[0].node.shape_env
-    with without_assumptions():
-        text = environment.produce_guards_expression(sizes, ignore_static=False)
-    if not text:
-        return []
-    whole = ast.parse(text.replace("L['", "").replace("']", ""), mode="eval").body
+    whole = ast.parse(text, mode="eval").body
     is_list = isinstance(whole, ast.BoolOp) and isinstance(whole.op, ast.And)
     return [*dict.fromkeys(map(ast.unparse, whole.values if is_list else [whole]))]  # type: ignore[attr-defined]

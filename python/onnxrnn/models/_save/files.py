@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ... import _signals
+from ..._process import signals
 
 
 def writable(path: Any) -> Path:
@@ -29,7 +29,7 @@ def draft_of(target: Path) -> Iterator[Path]:
     """A path to write to. It, and any file beside it, moves to the target's folder on success."""
     folder = target.with_name(f".onnxrnn-{uuid.uuid4().hex}")
     remove = partial(shutil.rmtree, folder, ignore_errors=True)
-    _signals.cleanups.add(remove)
+    signals.cleanups.add(remove)
     try:
         folder.mkdir()
         yield folder / target.name
@@ -43,7 +43,7 @@ def draft_of(target: Path) -> Iterator[Path]:
         raise OSError(error.errno, error.strerror, str(target)) from error
     finally:
         remove()
-        _signals.cleanups.discard(remove)
+        signals.cleanups.discard(remove)
 
 
 def write_archive(save: Callable[[Any, io.BytesIO], object], saved: Any, path: Path) -> None:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from ..._torch import pytree
+from ..._torch.modules import has_forward_hooks
+from ..._torch.rehearsal import Rehearsal
 from .._copying import memo_for
 from .._over_time import OverTime
 from .._runtime import ConvertedModule, If, ImportedNode, Loop
@@ -52,9 +54,7 @@ def refuse_kept_state(module: nn.Module, inputs: tuple[Any, ...], buffers_carry:
 
 
 def _is_stateless(module: nn.Module) -> bool:
-    return isinstance(module, _STATELESS) and not (
-        module._forward_hooks or module._forward_pre_hooks
-    )
+    return isinstance(module, _STATELESS) and not has_forward_hooks(module)
 
 
 def _scratch_copy(module: nn.Module) -> nn.Module:
@@ -70,7 +70,7 @@ def _disturbed(x: Tensor) -> Tensor:
 
 
 def _run(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with Rehearsal(), torch.no_grad():
         results = module(*pytree.tree_map_only(Tensor, Tensor.clone, inputs))
     return pytree.tree_map_only(Tensor, Tensor.clone, results)
 

@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from ..._export import onnx_translation_table
 from ..._export.graph import NoOnnxNodeError
+from ..._process.quiet import ignoring_warnings
 from ...nn._accelerate import accelerate
 from ...nn._tools import Replacement
 from .._copying import memo_for
@@ -75,9 +76,8 @@ def to_onnx(
         if dynamic_shapes is None and squeezed_free_sizes(exported):
             raise RuntimeError("a value's rank follows from a free size")
         ones = sizes_fixed_at_one(exported)
-        with warnings.catch_warnings():
-            # The exporter takes a name that two inputs share for a conflict with itself.
-            warnings.filterwarnings("ignore", r"# The axis name: (\w+) will not be used.*: \1\.$")
+        # The exporter takes a name that two inputs share for a conflict with itself.
+        with ignoring_warnings(r"# The axis name: (\w+) will not be used.*: \1\.$"):
             program = _translate(exported, dynamic_shapes)
         clean_up(program.model)
         fix_at_one(program.model, ones)

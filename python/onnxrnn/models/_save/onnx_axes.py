@@ -8,8 +8,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from ..._process.quiet import quietly
 from .._read.signature import source_of
-from .program import accepts, silence
+from .program import accepts
 
 Axis = tuple[int, int]  # an input's position, and one of its axes
 
@@ -32,7 +33,7 @@ class FreeAxes:
         def attempt(axes: Collection[Axis]) -> Any:
             shapes = [{a: torch.export.Dim.AUTO for i, a in axes if i == n} for n in positions]
             try:
-                with silence():
+                with quietly():
                     return export(tuple(shapes))
             except Exception:
                 return None

@@ -1,18 +1,17 @@
 """Exported programs: `.pt2` files, and the way to TorchScript and ONNX."""
 
 import contextlib
-import io
-import logging
+import math
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from ..._process.quiet import quietly
+from ..._torch import capture, pytree
 from .._runtime import ConvertedModule
-from .._runtime.free_sizes import without_assumptions
 
 _PACKING = frozenset({"pack_padded_sequence", "pad_packed_sequence", "_run_packed"})
 
@@ -21,13 +20,12 @@ def export_without_assumptions(
     module: nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any, **options: Any
 ) -> torch.export.ExportedProgram:
     """By default, torch.export takes for granted that no dynamic size is 0 or 1."""
-    from torch.fx.experimental import symbolic_shapes  # slow to import
-
     try:
-        with without_assumptions():
+        with capture.without_assumptions():
             return torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes, **options)
-    except symbolic_shapes.GuardOnDataDependentSymNode as error:
-        if _PACKING.isdisjoint(frame.name for frame in traceback.extract_tb(error.__traceback__)):
+    except RuntimeError as error:
+        places = (frame.name for frame in traceback.extract_tb(error.__traceback__))
+        if not capture.is_branch_on_data(error) or _PACKING.isdisjoint(places):
             raise
         raise RuntimeError(
             "a PackedSequence cannot be exported: give the padded batch to a layer of onnxrnn.nn, "
@@ -42,12 +40,11 @@ def export_loosely(
 
     Any other module may branch on a size in Python, which only the strict form would reveal.
     """
-    from torch._dynamo.exc import UserError  # slow to import
-
     try:
         return export_without_assumptions(module, inputs, dynamic_shapes)
-    except UserError as error:
-        if not isinstance(module, ConvertedModule):
+    except RuntimeError as error:
+        is_converted = isinstance(module, ConvertedModule)
+        if not (is_converted and capture.is_conflict_with_dynamic_shapes(error)):
             raise
         Dim = torch.export.Dim
         unnamed = pytree.tree_map_only(Dim, lambda _: Dim.DYNAMIC, dynamic_shapes)
@@ -80,10 +77,10 @@ def export_most_general(
         run = program.module()
         return [sum(not accepts(run, each) for each in group) for group in trials]
 
-    with silence():
+    with quietly():
         program = torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
     if any(refused := refusals(program)):
-        with silence(), contextlib.suppress(Exception):
+        with quietly(), contextlib.suppress(Exception):
             other = export_without_assumptions(module, inputs, dynamic_shapes)
             program = other if refusals(other) < refused else program
     return program
@@ -103,33 +100,21 @@ def sizes_fixed_at_one(program: torch.export.ExportedProgram) -> set[str]:
     sizes = {str(n): n for n in dimensions if isinstance(n, torch.SymInt)}
     if not sizes:
         return set()
-    environment: Any = next(iter(sizes.values())).node.shape_env
-    with without_assumptions():
-        guards = environment.produce_guards_expression([*sizes.values()], ignore_static=False)
+    conditions = capture.conditions_on([*sizes.values()]) or "True"
+    examples = {name: capture.example_of(size) for name, size in sizes.items()}
 
     def holds(name: str, size: int) -> bool:
-        trial = [size if key == name else n.node.hint for key, n in sizes.items()]
-        return not guards or environment.evaluate_guards_expression(guards, trial)
+        trial = {f"t{i}": n for i, n in enumerate((examples | {name: size}).values())}
+        return eval(conditions, {"math": math, "torch": torch}, trial)
 
-    ones = (name for name, n in sizes.items() if n.node.hint == 1)
+    ones = (name for name, example in examples.items() if example == 1)
     return {name for name in ones if not any(holds(name, size) for size in range(2, 10))}
 
 
 def accepts(module: Callable[..., Any], inputs: Iterable[Tensor]) -> bool:
     try:
-        with torch.no_grad(), silence():
+        with torch.no_grad(), quietly():
             module(*inputs)
     except Exception:
         return False
     return True
-
-
-@contextlib.contextmanager
-def silence() -> Iterator[None]:
-    """PyTorch prints a whole graph when it fails, which would bury the message."""
-    logging.disable(logging.CRITICAL)
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
+from ..._torch import capture, pytree
+from ..._torch.operators import HigherOrderOperator
+from ..._torch.scripting import scriptable_assert
 from .. import _runtime
 from .._read.names import Namespace
 from .program import export_without_assumptions
@@ -17,7 +19,7 @@ _REPLACEMENTS: dict[Any, Any] = {
     _aten.sym_size.int: _aten.size,
     _aten.sym_numel.default: _aten.numel,
     _aten.sym_stride.int: _aten.stride,
-    _aten._assert_scalar.default: torch._assert,
+    capture.ASSERT_SCALAR: scriptable_assert,
     torch.sym_float: torch.ops.aten.Float,
     torch.sym_int: torch.ops.aten.Int,
     torch.sym_max: torch.ops.prim.max,
@@ -25,7 +27,7 @@ _REPLACEMENTS: dict[Any, Any] = {
     torch.sym_not: torch.ops.aten.__not__,
 }
 _ONLY_FOR_COMPILERS = (
-    _aten._assert_tensor_metadata.default,
+    capture.ASSERT_METADATA,
     _aten.sym_constrain_range_for_size.default,
 )
 
@@ -81,7 +83,7 @@ def _leaves(node: fx.Node, value: Any) -> list[fx.Node]:
 
 
 def _target(node: fx.Node) -> Any:
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
+    if isinstance(node.target, HigherOrderOperator):
         raise RuntimeError(
             f"the module exports with {node.target.name()}, which TorchScript cannot hold; for an "
             "ONNX If, decide it with constants= or input_shapes="
@@ -96,7 +98,7 @@ def _check_sizes(graph: fx.Graph, inputs: dict[fx.Node, fx.Node], ranges: dict[A
     symbols: dict[Any, Any] = {}
     for original, tensor in inputs.items():
         shape = original.meta["val"].shape
-        sizes: list[Any] = [n if isinstance(n, int) else n.node.expr for n in shape]
+        sizes: list[Any] = [n if isinstance(n, int) else capture.expression_of(n) for n in shape]
         pattern = [-1 if getattr(size, "free_symbols", None) else int(size) for size in sizes]
         graph.call_function(_runtime.check_input, (tensor, original.name, pattern))
         for axis in (axis for axis, fixed in enumerate(pattern) if fixed < 0):
@@ -112,4 +114,4 @@ def _check_sizes(graph: fx.Graph, inputs: dict[fx.Node, fx.Node], ranges: dict[A
             if bounds.upper < 2**62:
                 holds = holds & (bounded <= int(bounds.upper))
             message = f"axis {axis} of input {original.name} does not fit dynamic_shapes"
-            graph.call_function(torch._assert, (holds.node, message))
+            graph.call_function(scriptable_assert, (holds.node, message))

@@ -1,14 +1,15 @@
 """`to_torchscript`."""
 
 import copy
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..._process.quiet import ignoring_torchscripts_warnings
+from ..._torch.scripting import has_torchscript
 from .. import _runtime
 from .._copying import memo_for
 from .._over_time import OverTime
@@ -37,7 +38,7 @@ def to_torchscript(
     require_torchscript()
     inputs, dynamic_shapes = read_arguments(module, example_inputs, dynamic_shapes)
 
-    with without_deprecation_warnings():
+    with ignoring_torchscripts_warnings():
         if any(isinstance(each, _runtime.ConvertedModule) for each in module.modules()):
             # The compiler has no one type of error. Whatever else is wrong, export reports it.
             with suppress(Exception), torch.no_grad():
@@ -60,16 +61,8 @@ def _script(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
 
 
 def require_torchscript() -> None:
-    if not hasattr(torch.jit, "script"):
+    if not has_torchscript():
         raise RuntimeError(
             f"torch {torch.__version__} has no TorchScript, which ended with 2.15; "
             "use torch.export and a .pt2 file instead"
         )
-
-
-@contextmanager
-def without_deprecation_warnings() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".*torch\.jit\.\w+` is deprecated")
-        warnings.filterwarnings("ignore", "The TorchScript type system doesn't support instance")
-        yield

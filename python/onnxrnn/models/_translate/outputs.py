@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from ..._operators.calls import ONNX_OPERATORS
 from .. import _runtime
 from .._graph.builder import Builder
-from .._graph.helpers import viewed_node
+from .._graph.moves import viewed_node
 from .._graph.values import OTHER_TYPE, Value, dtype_of
 
-_LAYERS = (torch.ops.onnxrnn.lstm, torch.ops.onnxrnn.gru, torch.ops.onnxrnn.rnn)
 # Calls that always give a new tensor. The result of any other is copied, to be safe.
 _ALLOCATING = {F.batch_norm, F.linear, F.relu} | {
     getattr(torch, name)
@@ -45,5 +45,5 @@ def return_outputs(b: Builder, outputs: list[Value]) -> None:
 
 def _allocates(node: Any) -> bool:
     if node.target is operator.getitem:
-        return node.args[0].target in _LAYERS
+        return node.args[0].target in ONNX_OPERATORS
     return node.op == "call_function" and node.target in _ALLOCATING

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from ..._torch import pytree
 from .._modes import in_eval_mode
 from .._read.graphs import walk
 from .._read.loading import Model, load_model

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from ..._packed import storage_types_of
+from ..._torch import pytree
 from .._read.tensors import from_numpy
 from .quantised import judge
 from .reference import Reference

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from ..._torch import pytree
 from .._read.tensors import from_numpy
 from .report import Comparison
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from ... import _signals
+from ..._process import signals
 from .._read.loading import Model, load_model
 from .._read.quantised import as_standard_nodes, in_float
 from .._read.signature import Signature
@@ -88,7 +88,7 @@ class Reference:
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         )
-        _signals.cleanups.add(self._process.kill)
+        signals.cleanups.add(self._process.kill)
         self._stop = weakref.finalize(self, _end, self._process)
         self._names = self._ask("load", self._settings)
 
@@ -108,4 +108,4 @@ class Reference:
 def _end(process: Any) -> None:
     process.kill()
     with suppress(BrokenPipeError), process:  # closes the pipes, and waits
-        _signals.cleanups.discard(process.kill)
+        signals.cleanups.discard(process.kill)

@@ -55,6 +55,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("name", [*model_names(), *ZOO])
+@pytest.mark.quick("cntk*", "dtln_1", "silero_vad", "beatnet", "unity*")
 def test_real_models_differ_only_in_their_weights(name, path):
     source = shared_path("zoo" if name in ZOO else "models", f"{name}.onnx")
     feeds = zoo_entry(name)[1][-1] if name in ZOO else model_feeds(name)

@@ -9,6 +9,7 @@ from support.forms import listed, tensors
 from support.shared_data import zoo_entries, zoo_entry
 
 ONE_FRAME = ["silero_vad", "dtln_1", "gtcrn", "fastenhancer_t", "ulunas", "bsrnn_xxt"]
+ONE_FRAME += ["dtln_aec_1"]
 
 
 def looped(step, module, states, inputs):

@@ -1,6 +1,7 @@
 """`over_time` and `torch.vmap` on the published one-frame models."""
 
 import copy
+import json
 import pickle
 import textwrap
 
@@ -22,6 +23,7 @@ def test_all_are_listed():
 
 
 @pytest.mark.parametrize("name", ONE_FRAME)
+@pytest.mark.quick("silero_vad", "dtln*", "fastenhancer_t")
 def test_equals_onnx_runtimes_loop_and_trains(name):
     path, module, states, inputs_for = real_model(name, trainable=True)
     session, whole, inputs = ort_session(path), onnxrnn.over_time(module, states), inputs_for(13)
@@ -35,13 +37,16 @@ def test_equals_onnx_runtimes_loop_and_trains(name):
         expected = looped(step, module, states, inputs)
         for form in (whole, onnxrnn.freeze(whole)):
             assert_near(form(*inputs), expected)
-        first = whole(inputs[0][:4], *inputs[1:])
-        second = whole(inputs[0][4:], *first[1:])
+        is_frames = [name not in states for name in json.loads(module.onnx_source)["input_names"]]
+        pairs = list(zip(inputs, is_frames, strict=True))
+        first = whole(*(x[:4] if frames else x for x, frames in pairs))
+        carried = iter(first[1:])
+        second = whole(*(x[4:] if frames else next(carried) for x, frames in pairs))
         assert_near([torch.cat([first[0], second[0]]), *second[1:]], expected)
-        streams = [torch.stack([x, 2 * x]) for x in (inputs[0][0], *inputs[1:])]
+        streams = [torch.stack([x, 2 * x]) for x in (x[0] if frames else x for x, frames in pairs)]
         for form in (module, onnxrnn.freeze(module)):
             assert_near([y[1] for y in torch.vmap(form)(*streams)], step(*(x[1] for x in streams)))
-    assert ("nothing stays a loop" in str(whole)) == (name != "bsrnn_xxt")
+    assert ("nothing stays a loop" in str(whole)) == (name not in ("bsrnn_xxt", "dtln_aec_1"))
 
     inputs = [x.requires_grad_() for x in inputs_for(3)]
     assert [*map(id, whole.parameters())] == [*map(id, module.parameters())]
@@ -54,6 +59,7 @@ def test_equals_onnx_runtimes_loop_and_trains(name):
 
 
 @pytest.mark.parametrize("name", ["silero_vad", "dtln_1"])
+@pytest.mark.quick("dtln_1")
 def test_saved_forms_take_any_number_of_frames(name):
     _, module, states, inputs_for = real_model(name)
     whole = onnxrnn.over_time(module, states)

@@ -150,6 +150,7 @@ def test_arithmetic_on_negative_sizes(save, tmp_path):
         assert saved(x).tolist() == module(x).tolist()
 
 
+@pytest.mark.slow
 def test_named_axes_need_no_bounds(tmp_path):
     path = shared_path("models", "ppocr_en_rec.onnx")
     axes = ({0: Dim("n"), 3: Dim("w")},)

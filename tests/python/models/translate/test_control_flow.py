@@ -134,6 +134,7 @@ def test_loop_of_fixed_length_is_unrolled_on_export():
     [loop("t"), loop("three", "s = ReduceSum<keepdims = 0>(next) go = Less(s, zero)")],
     ids=["free length", "stops on data"],
 )
+@pytest.mark.quick("stops*")
 def test_loop_that_depends_on_inputs_is_kept(model):
     module = assert_all_forms_agree(model, *BOTH_SIGNS)
     assert_agrees(model, back_in_onnx(module, *BOTH_SIGNS), *BOTH_SIGNS)

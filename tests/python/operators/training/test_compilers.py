@@ -63,6 +63,7 @@ def assert_trains_at_every_size(layer, module, sizes=SIZES):
     ("name", "backend"),
     [*((name, "aot_eager") for name in ONE_FOR_EACH_OP), ("lstm-busy", "inductor")],
 )
+@pytest.mark.quick("lstm-busy-*", "nn_gru-*")
 def test_one_compilation_trains_at_every_size(name, backend):
     layer = Layer(name)
     compiled = torch.compile(layer, backend=backend, fullgraph=True, dynamic=True)
@@ -93,6 +94,7 @@ def test_compiled_torch_func_grad():
 
 
 @each_trainable_op
+@pytest.mark.quick("lstm-busy", "nn_gru", "sru*")
 def test_export_keeps_one_node_that_still_trains(name):
     layer = Layer(name)
     exported = layer.export()
@@ -103,6 +105,7 @@ def test_export_keeps_one_node_that_still_trains(name):
         assert_trains_at_every_size(layer, program.module(), [(1, 1), (40, 3)])
 
 
+@pytest.mark.slow
 def test_an_aotinductor_package_loads_and_runs(tmp_path):
     layer = Layer("lstm-busy")
     path = torch._inductor.aoti_compile_and_package(

@@ -51,6 +51,7 @@ def test_attribute_combinations_at_odd_sizes(call, dtype):
 
 @each_trainable
 @pytest.mark.parametrize("edge", EDGES)
+@pytest.mark.quick("*-lstm-busy", "*-gru", "*projected", "*-sru")
 def test_across_the_drivers_edges(name, edge):
     ragged = make_case(name, *EDGES[edge]).smooth()
     for case in (ragged, ragged.without_lengths()):

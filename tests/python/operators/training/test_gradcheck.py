@@ -29,6 +29,7 @@ def test_first_derivatives_over_attribute_combinations(call):
 
 @settings(max_examples=50)
 @given(small_calls)
+@pytest.mark.slow
 def test_second_derivatives_over_attribute_combinations(call):
     assume(call.is_well_conditioned())
     assert gradgradcheck(
@@ -59,6 +60,7 @@ def test_the_whole_jacobian(name):
 
 
 @each_trainable
+@pytest.mark.quick("lstm-busy", "gru", "rnn", "sru")
 def test_forward_mode_and_batched_gradients(name):
     assert gradcheck(
         *function_and_inputs(make_case(name, 3, 2, 2, 3)),
@@ -70,6 +72,7 @@ def test_forward_mode_and_batched_gradients(name):
 
 
 @each_trainable
+@pytest.mark.quick("lstm-busy", "gru", "rnn", "sru")
 def test_second_derivatives_in_both_modes(name):
     assert gradgradcheck(
         *function_and_inputs(make_case(name, 3, 2, 2, 3)),

@@ -13,6 +13,8 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("onnxrnn's library is not built: run `make setup` in its checkout") from error
 
+VERSION: str = _built_with.VERSION
+
 
 def minor_version(version: str) -> str:
     return ".".join(version.split(".")[:2])
@@ -57,7 +59,7 @@ _require_same_torch()
 
 def library_path() -> str:
     """The shared library that holds the operators, for C++ programs to link or load."""
-    return str(Path(__file__).resolve().parent / "lib" / _built_with.LIBRARY)
+    return str(Path(__file__).resolve().parents[1] / "lib" / _built_with.LIBRARY)
 
 
 torch.ops.load_library(library_path())
@@ -67,7 +69,7 @@ _C = importlib.import_module("onnxrnn._C")  # it also lets Ctrl-C end a long cal
 def build_info() -> dict[str, str]:
     """The versions that this build was made with, and the instruction set in use."""
     return {
-        "version": _built_with.VERSION,
+        "version": VERSION,
         "torch": _built_with.TORCH,
         "compiler": _C.compiler,
         "instruction_set": _C.instruction_set(),

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from onnxrnn._heap import keep_freed_memory
-from onnxrnn._library import minor_version
+from ..._operators.library import minor_version
+from ..._torch import pytree
+from ..._torch.inductor import open_package
 
 VERSION = 1
 MANIFEST = "extra/onnxrnn.json"
@@ -61,14 +61,13 @@ class Package:
         self._conditions = [
             (text, compile(text, "<condition>", "eval")) for text in manifest["conditions"]
         ]
-        self._loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+        self._loader = open_package(path)
         self._structure, self._results = map(pytree.treespec_loads, self._loader.get_call_spec())
         self._is_flat = _is_flat(self._structure.child(0)) and all(
             "dtype" in each for each in self._inputs
         )
         self._returns_one, self._returns_flat = self._results.is_leaf(), _is_flat(self._results)
         self._accepted: Any = None
-        keep_freed_memory()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or not self._is_flat:

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from onnxrnn._torch.scripting import is_scripting
 
-def _join_activations(activations: list[str] | None) -> str:
+
+def join_activations(activations: list[str] | None) -> str:
     if activations is None:
         return ""
-    if not torch.jit.is_scripting():  # noqa: SIM102
+    if not is_scripting():  # noqa: SIM102
         # A set has no order, and the loop below would use up an iterator.
         if isinstance(activations, str) or not isinstance(activations, Sequence):
             kind = type(activations).__name__
@@ -95,7 +97,7 @@ def lstm(
         hidden_size=hidden_size,
         direction=direction,
         layout=layout,
-        activations=_join_activations(activations),
+        activations=join_activations(activations),
         activation_alpha=activation_alpha,
         activation_beta=activation_beta,
         clip=clip,
@@ -154,7 +156,7 @@ def gru(
         hidden_size=hidden_size,
         direction=direction,
         layout=layout,
-        activations=_join_activations(activations),
+        activations=join_activations(activations),
         activation_alpha=activation_alpha,
         activation_beta=activation_beta,
         clip=clip,
@@ -212,7 +214,7 @@ def rnn(
         hidden_size=hidden_size,
         direction=direction,
         layout=layout,
-        activations=_join_activations(activations),
+        activations=join_activations(activations),
         activation_alpha=activation_alpha,
         activation_beta=activation_beta,
         clip=clip,

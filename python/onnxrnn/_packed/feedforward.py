@@ -1,4 +1,4 @@
-"""Convolutions and linear layers on packed weights. `torch.save`'s files name the class."""
+"""Reads a convolution or a linear layer, judges whether it gains from packing, and packs it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,26 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from onnxrnn import _shortcuts
-from onnxrnn._packed import Packed
+from onnxrnn._packed import PackedFeedforward
 
 _PANEL = 16
 _SMALL = 2**14  # weights, which any cache holds
 _TINY = 2**12  # weights, whose time goes to the call
 _MOST_WEIGHTS = 2**22
-
-
-class PackedFeedforward(Packed):
-    def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return _shortcuts.packed_feedforward(input, self._buffers["packed"], self.form)
-        return torch.ops.onnxrnn._packed_feedforward(input, self.packed, self.form)
-
-    def extra_repr(self) -> str:
-        kind = ("linear", "conv1d", "conv2d")[self.form[0]]
-        return f"{kind}, {self.form[3]} to {self.form[4]}"
 
 
 @dataclass
@@ -66,7 +53,7 @@ class Feedforward:
             for each in (stride, padding, dilation, output_padding or 0)
         )
         if output_padding is not None:
-            weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+            weight = by_outputs(weight, groups)
         bias = weight.new_zeros(len(weight)) if bias is None else bias
         if not is_plain(bias) or bias.shape != weight.shape[:1] or not _gains(weight, groups):
             return None
@@ -102,6 +89,11 @@ class Feedforward:
         except RuntimeError:
             return None
         return PackedFeedforward(packed, form)
+
+
+def by_outputs(weight: Tensor, groups: int) -> Tensor:
+    """A transposed convolution's weight in the order of a plain one's. It undoes itself."""
+    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 def is_plain(value: Any) -> bool:

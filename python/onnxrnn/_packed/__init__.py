@@ -1,4 +1,4 @@
-"""Recurrent layers on packed weights. Files written by `torch.save` name these classes."""
+"""Layers on packed weights. Files written by `torch.save` name these classes."""
 
 import inspect
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
-from onnxrnn import _functional, _shortcuts
+from onnxrnn._operators import functional, shortcuts
+from onnxrnn._operators.calls import INPUTS
+from onnxrnn._torch.scripting import is_scripting
 
 STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
-CALL_INPUTS = ("X", "sequence_lens", "initial_h", "initial_c", "resets", "mask")
 _DESCRIPTION = slice(12, 120)  # the header's bytes that say which layer this is
 
 
@@ -43,11 +43,11 @@ def prepack(
     """
     if op not in ("lstm", "gru", "rnn"):
         raise ValueError(f"op must be 'lstm', 'gru' or 'rnn', got {op!r}")
-    known = inspect.signature(getattr(_functional, op)).parameters
+    known = inspect.signature(getattr(functional, op)).parameters
     for name in [*attributes, *(() if P is None else "P")]:
-        if name not in known or name in CALL_INPUTS:
+        if name not in known or name in INPUTS:
             raise TypeError(f"{name} is not among the weights and attributes of {op}")
-    attributes["activations"] = _functional._join_activations(attributes.get("activations"))
+    attributes["activations"] = functional.join_activations(attributes.get("activations"))
     return pack_call(
         op, {"W": W, "R": R, "B": B} | ({} if P is None else {"P": P}), weights, attributes
     )
@@ -61,13 +61,21 @@ def pack_call(
     Weights that were quantised before have `grids`: for W and R, each row's scale and zero point.
     """
     layout = keywords.get("layout", 0)
-    packed = pack(op, {}, tensors, weights, keywords, grids)
+    packed = _pack(op, {}, tensors, weights, keywords, grids)
     directions, _, hidden = tensors["R"].shape
     sizes = hidden, hidden, directions, layout, bool(keywords.get("return_sequences", True))
     return (PackedLSTM if op == "lstm" else PackedRNN)(packed, sizes)
 
 
-def pack(
+def pack_torch_layer(mode: str, tensors: dict[str, Any], weights: torch.dtype) -> Tensor:
+    """One layer or cell of torch.nn. `mode` is LSTM, GRU, or RNN_ with its nonlinearity."""
+    kind, _, nonlinearity = mode.lower().partition("_")
+    absent = dict.fromkeys(["lengths", "h_0", "c_0"] if kind == "lstm" else ["lengths", "h_0"])
+    keywords = {"nonlinearity": nonlinearity} if kind == "rnn" else {}
+    return _pack(f"nn_{kind}", absent, tensors, weights, keywords)
+
+
+def _pack(
     op: str,
     absent: dict[str, None],
     tensors: dict[str, Any],
@@ -130,6 +138,9 @@ class Packed(nn.Module):
         self.form = form
         self.training = False
 
+    def _bytes(self) -> Tensor:
+        return self.packed if is_scripting() else self._buffers["packed"]  # type: ignore[return-value]
+
     def extra_repr(self) -> str:
         return f"hidden_size={self.form[0]}, weights={storage_type_of(self.packed)}"
 
@@ -174,19 +185,8 @@ class PackedLSTM(Packed):
         resets: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return _shortcuts.packed_lstm(
-                X,
-                sequence_lens,
-                initial_h,
-                initial_c,
-                self._buffers["packed"],
-                *self.form,
-                resets,
-                mask,
-            )
-        return torch.ops.onnxrnn._packed_lstm(
-            X, sequence_lens, initial_h, initial_c, self.packed, *self.form, resets, mask
+        return shortcuts.packed_lstm(
+            X, sequence_lens, initial_h, initial_c, self._bytes(), *self.form, resets, mask
         )
 
 
@@ -202,17 +202,17 @@ class PackedRNN(Packed):
         resets: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if not torch.jit.is_scripting() and not is_dynamo_compiling():
-            return _shortcuts.packed_rnn(
-                X,
-                sequence_lens,
-                initial_h,
-                initial_c,
-                self._buffers["packed"],
-                *self.form,
-                resets,
-                mask,
-            )
-        return torch.ops.onnxrnn._packed_rnn(
-            X, sequence_lens, initial_h, initial_c, self.packed, *self.form, resets, mask
+        return shortcuts.packed_rnn(
+            X, sequence_lens, initial_h, initial_c, self._bytes(), *self.form, resets, mask
         )
+
+
+class PackedFeedforward(Packed):
+    """A convolution or a linear layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return shortcuts.packed_feedforward(input, self._bytes(), self.form)
+
+    def extra_repr(self) -> str:
+        kind = ("linear", "conv1d", "conv2d")[self.form[0]]
+        return f"{kind}, {self.form[3]} to {self.form[4]}"

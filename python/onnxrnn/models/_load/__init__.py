@@ -1,7 +1,6 @@
 """`load`."""
 
 import os
-import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +8,9 @@ from typing import Any
 
 import torch
 
-from onnxrnn._package import MANIFEST, Package, read_manifest
+from ..._process.quiet import ignoring_torchscripts_warnings
+from ..._torch.scripting import has_torchscript
+from .package import MANIFEST, Package, read_manifest
 
 _EXPECTED = "path must be TorchScript, an exported program or a package from onnxrnn.to_aoti"
 
@@ -53,10 +54,9 @@ def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
 
 
 def _load_torchscript(path: Path) -> Callable[..., Any]:
-    if not hasattr(torch.jit, "load"):
+    if not has_torchscript():
         raise RuntimeError(
             f"{path} is TorchScript, which torch {torch.__version__} lacks: it ended with 2.15"
         )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".*torch\.jit\.\w+` is deprecated")
+    with ignoring_torchscripts_warnings():
         return torch.jit.load(path)

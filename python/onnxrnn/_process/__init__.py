@@ -1,0 +1,1 @@
+"""All that touches more than its own thread: imports, warnings, logs and the command's signals."""

@@ -1,0 +1,96 @@
+"""`torch.export`, `torch.compile` and their symbolic sizes.
+
+Most of this is slow to import, so each function imports what it needs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import TracingContext
+from torch.compiler import is_dynamo_compiling
+
+# Operators that an exported graph has for its own checks.
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+
+
+def is_compiling() -> bool:
+    """Whether this thread is being captured. torch's own answer holds for all threads at once."""
+    return torch.compiler.is_compiling() and (
+        is_dynamo_compiling() or TracingContext.try_get() is not None
+    )
+
+
+def is_exporting() -> bool:
+    # In torch 2.11, torch.compiler.is_exporting() is also true under torch.compile.
+    return torch.compiler.is_exporting() and torch.compiler._is_exporting_flag and is_compiling()
+
+
+def is_exporting_without_dynamo() -> bool:
+    """Whether torch.export is running this thread's Python as it is. Dynamo only reads it."""
+    if not is_exporting() or is_dynamo_compiling():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
+
+
+def without_assumptions() -> Any:
+    """A context in which torch lets a free size be 0 or 1, and takes the general way if it can."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def is_fixed(size: int) -> bool:
+    """Unlike a comparison, this adds no condition on the size."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(size)
+
+
+def has_size_from_data(x: Tensor) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+    return has_free_unbacked_symbols(x)
+
+
+def is_surely_contiguous(x: Tensor) -> bool:
+    """Unlike `is_contiguous`, this adds no condition on the sizes."""
+    from torch._prims_common import is_contiguous_or_false
+
+    return is_contiguous_or_false(x)
+
+
+def is_branch_on_data(error: BaseException) -> bool:
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return isinstance(error, GuardOnDataDependentSymNode)
+
+
+def is_conflict_with_dynamic_shapes(error: BaseException) -> bool:
+    from torch._dynamo.exc import UserError
+
+    return isinstance(error, UserError)
+
+
+def expression_of(size: torch.SymInt) -> Any:
+    """As a SymPy expression, which is how a program's `range_constraints` name it."""
+    return size.node.expr
+
+
+def example_of(size: torch.SymInt) -> int:
+    """Unlike `int`, this does not fix the size."""
+    return size.node.hint
+
+
+def conditions_on(sizes: Sequence[torch.SymInt]) -> str:
+    """All that was assumed about the sizes, as a Python expression in t0, t1 and so on.
+
+    A program states only their ranges, and leaves out what Inductor assumed.
+    """
+    with without_assumptions():
+        text = sizes[0].node.shape_env.produce_guards_expression(sizes, ignore_static=False)
+    return (text or "").replace("L['", "").replace("']", "")

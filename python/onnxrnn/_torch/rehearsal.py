@@ -1,0 +1,103 @@
+"""Trial runs of a user's code, seen as the operators that reach the dispatcher.
+
+A dispatch mode is the one way to see them, and to keep a single thread from torch's generator.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from . import pytree
+from .operators import by_name, parameters_of
+
+
+class Step(NamedTuple):
+    op: Any
+    args: Any
+    kwargs: Any
+    results: list[Tensor]
+    shapes: tuple[Any, Any]  # of the first argument and result, which a later step may change
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+class Rehearsal(TorchDispatchMode):
+    """Within it, this thread draws the same random numbers each time, and none of the process's."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    # The base class also sets flags for the whole process, which two threads can leave set.
+    def __enter__(self) -> Self:
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would take seconds to import
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.cond, which compiles its branches, would refuse to run
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_random(op) or (seeded := _with_generator(op)) is None:
+            return op(*args, **kwargs or {})
+        arguments = by_name(op, args, kwargs or {})
+        devices = [arguments.get("device"), *(x.device for x in tensors_in(args)), "cpu"]
+        device = torch.device(next(filter(None, devices)))
+        if arguments.get("generator") is None and device.type != "meta":
+            if device not in self._generators:
+                self._generators[device] = torch.Generator(device)
+            return seeded(*args, **(kwargs or {}) | {"generator": self._generators[device]})
+        return op(*args, **kwargs or {})
+
+
+@functools.cache
+def _with_generator(op: Any) -> Any:
+    """The overload that takes the same arguments, and a generator by keyword."""
+
+    def described(overload: Any) -> set[tuple[str, str]]:
+        return {(x.name, str(x.type)) for x in parameters_of(overload) if x.name != "generator"}
+
+    packet = op.overloadpacket
+    for other in (op, *(getattr(packet, name) for name in packet.overloads())):
+        takes_one = any(x.name == "generator" and x.kwarg_only for x in parameters_of(other))
+        if takes_one and described(other) == described(op):
+            return other
+    return None
+
+
+class _Watcher(Rehearsal):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = getattr(args[0], "shape", None) if args else None
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        shapes = before, getattr(result, "shape", None)
+        self.steps.append(Step(op, args, kwargs or {}, tensors_in(result), shapes))
+        return result
+
+
+def watched(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, list[Step]]:
+    """The result of a rehearsal of the call, and the operators that it ran."""
+    with _Watcher() as watcher:
+        return function(*args, **kwargs), watcher.steps

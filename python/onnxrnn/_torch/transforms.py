@@ -1,0 +1,16 @@
+"""What `torch.vmap` and its relatives hide. Control flow needs to see all streams at once."""
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+
+is_batched = _functorch.is_batchedtensor
+is_transformed = _functorch.is_functorch_wrapped_tensor
+unwrapped = _functorch.get_unwrapped
+mapped_axis = _functorch.maybe_get_bdim
+level_of = _functorch.maybe_get_level  # which of several nested transforms wraps a tensor
+
+
+def may_need_derivatives(x: Tensor) -> bool:
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return (x.requires_grad and torch.is_grad_enabled()) or is_transformed(x) or has_tangents
