@@ -81,12 +81,12 @@ def expression_of(size: torch.SymInt) -> Any:
     return size.node.expr
 
 
-def example_of(size: torch.SymInt) -> int:
+def example_of(size: Any) -> int:
     """Unlike `int`, this does not fix the size."""
     return size.node.hint
 
 
-def conditions_on(sizes: Sequence[torch.SymInt]) -> str:
+def conditions_on(sizes: Sequence[Any]) -> str:
     """All that was assumed about the sizes, as a Python expression in t0, t1 and so on.
 
     A program states only their ranges, and leaves out what Inductor assumed.

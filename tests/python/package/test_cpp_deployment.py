@@ -73,7 +73,6 @@ def arrays_in(output):
 
 
 @needs_linux
-@pytest.mark.slow
 def test_the_example_runs_a_package(run_model, compiling_once, tmp_path):
     program, package = run_model.with_name("run_package"), tmp_path / "vad.pt2"
     path = shared_path("models", "silero_vad.onnx")

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.utils import prune
 
 import onnxrnn
@@ -201,6 +203,30 @@ def test_exports_errors(capfd):
 def test_inductor_names_a_compiler():
     """tests/python/packed/test_aoti.py compiles and runs packages."""
     assert "++" in inductor.compiler_names()[-1]
+
+
+def test_inductors_views_rule_out_a_size_of_one_in_other_threads_only():
+    from torch._inductor.ir import View
+    from torch._subclasses import fake_impls
+
+    assert "_compute_stride" in View.create.__code__.co_names
+    conditions = []
+
+    def view():
+        size = ShapeEnv().create_unspecified_symint_and_symbol(
+            5, ConstantSource("n"), DimDynamic.DYNAMIC
+        )
+        with capture.without_assumptions():
+            fake_impls._compute_stride([size, 2, 3], [6, 1, 2], [size, 2, 1, 3])
+        conditions.append(len(size.node.shape_env.guards))
+
+    with inductor._views_of_any_size():
+        view()
+        other = threading.Thread(target=view)
+        other.start()
+        other.join()
+    view()
+    assert [count > 0 for count in conditions] == [False, True, True]
 
 
 @needs_torchscript
