@@ -72,7 +72,9 @@ def compiling_once(monkeypatch, tmp_path_factory, worker_id):
 
     def write_once(module, program, path):
         code = program.graph_module.print_readable(print_output=False).splitlines()
-        identity = hashlib.sha256(str([line for line in code if "# File" not in line]).encode())
+        identity = hashlib.sha256(
+            str([line for line in code if not line.lstrip().startswith("#")]).encode()
+        )
         for tensor in program.state_dict.values():
             identity.update(tensor.detach().numpy().tobytes())
         kept = folder / f"{identity.hexdigest()}.pt2"

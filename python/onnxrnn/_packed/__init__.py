@@ -138,7 +138,7 @@ class Packed(nn.Module):
         self.form = form
         self.training = False
 
-    def _bytes(self) -> Tensor:
+    def _packed_bytes(self) -> Tensor:
         return self.packed if is_scripting() else self._buffers["packed"]  # type: ignore[return-value]
 
     def extra_repr(self) -> str:
@@ -186,7 +186,7 @@ class PackedLSTM(Packed):
         mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         return shortcuts.packed_lstm(
-            X, sequence_lens, initial_h, initial_c, self._bytes(), *self.form, resets, mask
+            X, sequence_lens, initial_h, initial_c, self._packed_bytes(), *self.form, resets, mask
         )
 
 
@@ -203,7 +203,7 @@ class PackedRNN(Packed):
         mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         return shortcuts.packed_rnn(
-            X, sequence_lens, initial_h, initial_c, self._bytes(), *self.form, resets, mask
+            X, sequence_lens, initial_h, initial_c, self._packed_bytes(), *self.form, resets, mask
         )
 
 
@@ -211,7 +211,7 @@ class PackedFeedforward(Packed):
     """A convolution or a linear layer."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return shortcuts.packed_feedforward(input, self._bytes(), self.form)
+        return shortcuts.packed_feedforward(input, self._packed_bytes(), self.form)
 
     def extra_repr(self) -> str:
         kind = ("linear", "conv1d", "conv2d")[self.form[0]]

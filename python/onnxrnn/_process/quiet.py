@@ -19,7 +19,12 @@ _is_quiet = ContextVar("is_quiet", default=False)
 class _InThisThread(threading.local):
     """Stands for a warning filter's pattern. In other threads it matches nothing."""
 
-    match: Any = re.compile("(?!)").match
+    pattern = "(?!)"
+    match: Any = re.compile(pattern).match
+
+    def __reduce__(self) -> Any:
+        """joblib's users copy the filters to their workers."""
+        return re.compile, (self.pattern,)
 
 
 @contextmanager

@@ -28,13 +28,14 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() and torch.compiler._is_exporting_flag and is_compiling()
 
 
-def is_exporting_without_dynamo() -> bool:
-    """Whether torch.export is running this thread's Python as it is. Dynamo only reads it."""
+def is_export_at_its_root() -> bool:
+    """Whether torch.export is tracing this thread, and has yet to enter a module of the user's."""
     if not is_exporting() or is_dynamo_compiling():
         return False
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    return get_proxy_mode() is not None
+    mode = get_proxy_mode()
+    return mode is not None and len(mode.tracer.module_stack) == 1  # its own wrapper
 
 
 def without_assumptions() -> Any:

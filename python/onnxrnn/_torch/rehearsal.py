@@ -32,7 +32,10 @@ def is_random(op: Any) -> bool:
 
 
 class Rehearsal(TorchDispatchMode):
-    """Within it, this thread draws the same random numbers each time, and none of the process's."""
+    """Within it, this thread draws the same random numbers each time, and none of the process's.
+
+    Compiled code, `torch.cond`'s branches and the few operators that take no generator escape it.
+    """
 
     supports_higher_order_operators = True
 
@@ -57,28 +60,32 @@ class Rehearsal(TorchDispatchMode):
         return True  # or torch.cond, which compiles its branches, would refuse to run
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not is_random(op) or (seeded := _with_generator(op)) is None:
+        if not is_random(op):
             return op(*args, **kwargs or {})
+        if (seeded := _with_generator(op)) is None:
+            with self:  # in inference mode, dropout and its like arrive whole
+                result = op.decompose(*args, **kwargs or {})
+            return op(*args, **kwargs or {}) if result is NotImplemented else result
         arguments = by_name(op, args, kwargs or {})
         devices = [arguments.get("device"), *(x.device for x in tensors_in(args)), "cpu"]
         device = torch.device(next(filter(None, devices)))
         if arguments.get("generator") is None and device.type != "meta":
             if device not in self._generators:
                 self._generators[device] = torch.Generator(device)
-            return seeded(*args, **(kwargs or {}) | {"generator": self._generators[device]})
-        return op(*args, **kwargs or {})
+            arguments["generator"] = self._generators[device]
+        return seeded(**arguments)
 
 
 @functools.cache
 def _with_generator(op: Any) -> Any:
-    """The overload that takes the same arguments, and a generator by keyword."""
+    """The overload that takes the same arguments, and a generator."""
 
     def described(overload: Any) -> set[tuple[str, str]]:
         return {(x.name, str(x.type)) for x in parameters_of(overload) if x.name != "generator"}
 
     packet = op.overloadpacket
     for other in (op, *(getattr(packet, name) for name in packet.overloads())):
-        takes_one = any(x.name == "generator" and x.kwarg_only for x in parameters_of(other))
+        takes_one = any(x.name == "generator" for x in parameters_of(other))
         if takes_one and described(other) == described(op):
             return other
     return None

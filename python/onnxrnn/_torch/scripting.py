@@ -34,14 +34,23 @@ def compile_as_operator(function: Callable[..., Any], name: str) -> None:
         register(function, name)
 
 
-def overload_forward(module: torch.nn.Module, methods: Sequence[str]) -> None:
-    """A scripted caller of the module gets the first of the methods that fits its arguments.
+class ForwardOverloads:
+    """A class's `__overloads__`: a scripted caller gets the first method that fits its arguments.
 
-    With any such methods, the scripted module has no `forward` of its own.
+    A scripted module with overloads has no `forward` of its own, so only the classes of
+    `in_modules` get them, and not the subclasses that users write.
     """
-    vars(module).pop("__overloads__", None)
-    if methods:
-        vars(module)["__overloads__"] = {"forward": list(methods)}
+
+    def __init__(self, methods: Sequence[str], in_modules: Sequence[str]) -> None:
+        self._methods, self._in_modules = methods, in_modules
+
+    def __get__(self, module: Any, owner: type) -> dict[str, list[str]]:
+        is_own = module is not None and "forward" not in vars(module)
+        has_them = is_own and owner.__module__ in self._in_modules
+        return {"forward": list(self._methods)} if has_them else {}
+
+    def __set__(self, module: Any, value: Any) -> None:
+        """torch stores what it has read, which would be stale once the class changes."""
 
 
 def is_root_of_script() -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from onnxrnn._torch.modules import own_parameters, weight_names
-from onnxrnn._torch.scripting import is_scripted, overload_forward
+from onnxrnn._torch.scripting import is_scripted
 from onnxrnn.nn._cells import WEIGHTS, GRUCell, LSTMCell, RNNCell
 from onnxrnn.nn._layers import GRU, LSTM, RNN
 from onnxrnn.nn._tools import Replacement
@@ -201,4 +201,3 @@ def _change_class(layer: torch.nn.Module, replacement: type) -> None:
         # The weights are properties of a class that torch made for this one module.
         replacement = type(type(layer).__name__, (replacement,), dict(vars(type(layer))))
     layer.__class__ = replacement
-    overload_forward(layer, [])  # an earlier torch.jit.script has named the old class's methods

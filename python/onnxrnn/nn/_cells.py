@@ -68,7 +68,7 @@ class _OneState(Replacement):
 
 
 class _OwnWeights(Replacement, nn.RNNCellBase):
-    def _weights(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    def _weights_of_cell(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         if not is_scripting():
             return look_up(self, WEIGHTS)  # type: ignore[return-value]
         return self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
@@ -81,7 +81,7 @@ class LSTMCell(_TwoStates, _OwnWeights, nn.LSTMCell):
         if not is_scripting():
             if _suits_torch(self, x) and (h is None) == (c is None):
                 return nn.LSTMCell.forward(self, x, None if h is None else (h, c))  # type: ignore[arg-type]
-        return shortcuts.nn_lstm_cell(x, h, c, *self._weights())
+        return shortcuts.nn_lstm_cell(x, h, c, *self._weights_of_cell())
 
 
 class GRUCell(_OneState, _OwnWeights, nn.GRUCell):
@@ -91,7 +91,7 @@ class GRUCell(_OneState, _OwnWeights, nn.GRUCell):
         if not is_scripting():
             if _suits_torch(self, x):
                 return nn.GRUCell.forward(self, x, h)
-        return shortcuts.nn_gru_cell(x, h, *self._weights())
+        return shortcuts.nn_gru_cell(x, h, *self._weights_of_cell())
 
 
 class RNNCell(_OneState, _OwnWeights, nn.RNNCell):
@@ -101,7 +101,7 @@ class RNNCell(_OneState, _OwnWeights, nn.RNNCell):
         if not is_scripting():
             if _suits_torch(self, x):
                 return nn.RNNCell.forward(self, x, h)
-        return shortcuts.nn_rnn_cell(x, h, *self._weights(), self.nonlinearity)
+        return shortcuts.nn_rnn_cell(x, h, *self._weights_of_cell(), self.nonlinearity)
 
 
 def _suits_torch(cell: Any, x: Tensor) -> bool:
@@ -134,11 +134,15 @@ def pack_cell(cell: Any, weights: torch.dtype) -> None:
 
 class FrozenLSTMCell(_TwoStates, Packed):
     def _step(self, x: Tensor, h: Tensor | None, c: Tensor | None) -> tuple[Tensor, Tensor]:
-        return shortcuts.packed_lstm(x, None, h, c, self._bytes(), *self.form, None, None)[1:]
+        return shortcuts.packed_lstm(x, None, h, c, self._packed_bytes(), *self.form, None, None)[
+            1:
+        ]
 
 
 class FrozenRNNCell(_OneState, Packed):
     """A GRU's too."""
 
     def _step(self, x: Tensor, h: Tensor | None) -> Tensor:
-        return shortcuts.packed_rnn(x, None, h, None, self._bytes(), *self.form, None, None)[1]
+        return shortcuts.packed_rnn(x, None, h, None, self._packed_bytes(), *self.form, None, None)[
+            1
+        ]

@@ -8,7 +8,7 @@ from typing import Any, overload
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from onnxrnn._torch.scripting import is_root_of_script, is_scripting, overload_forward
+from onnxrnn._torch.scripting import ForwardOverloads, is_root_of_script, is_scripting
 from onnxrnn.nn._calls import Calls
 from onnxrnn.nn._tools import as_leaf, is_symbolic
 
@@ -35,6 +35,10 @@ def _check_types(layer: Any, input: Any, hx: Any, lengths: Any, resets: Any, mas
 
 
 class Forward(Calls):
+    __overloads__ = ForwardOverloads(
+        ["_forward_tensor", "_forward_packed"], ["onnxrnn.nn._layers", "onnxrnn.nn._frozen"]
+    )
+
     def _handed_over(self, input: Any, hx: Any) -> Any:
         """The results of a call of torch.nn's own layer, if that is the best for this input."""
         return None
@@ -50,11 +54,12 @@ class Forward(Calls):
         return run(input, hx, lengths, resets, mask)
 
     def __prepare_scriptable__(self) -> Any:
-        # A script's root needs a `forward`, and a subclass's own must not be passed over.
-        is_ours = type(self).forward in (OneState.forward, TwoStates.forward)
-        has_both = is_ours and "forward" not in vars(self) and not is_root_of_script()
-        overload_forward(self, ["_forward_tensor", "_forward_packed"] if has_both else [])
-        return self
+        if not is_root_of_script():
+            return self
+        # The root needs a `forward`. As a subclass it has no overloads, and gets the Tensor form.
+        root: Any = object.__new__(type(f"Scripted{type(self).__name__}", (type(self),), {}))
+        vars(root).update(vars(self))
+        return root
 
     @property
     def _scripted_methods(self) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from onnxrnn._operators import shortcuts
 from onnxrnn._packed import PackedLSTM, PackedRNN, pack_torch_layer
 from onnxrnn._torch.modules import forget_weights, weight_names
-from onnxrnn._torch.scripting import is_scripting, overload_forward
+from onnxrnn._torch.scripting import is_scripting
 from onnxrnn.nn._calls import Flags, Results
 from onnxrnn.nn._forward import Forward, OneState, TwoStates
 
@@ -30,7 +30,6 @@ def pack_stack(layer: Any, weights: torch.dtype) -> None:
         layers.append((PackedLSTM if is_lstm else PackedRNN)(packed, form))
 
     forget_weights(layer)
-    overload_forward(layer, [])
     layer.__class__ = FrozenLSTM if is_lstm else FrozenRNN
     layer.packed_layers = layers
 

@@ -48,7 +48,7 @@ class LSTM(TwoStates, Stack):
         batch_first: bool,
         flags: Flags,
     ) -> Results:
-        forward, reverse = self._directions(layer)
+        forward, reverse = self._weights_of_layer(layer)
         return shortcuts.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first, *flags)
 
 
@@ -80,7 +80,7 @@ class GRU(OneState, Stack):
         batch_first: bool,
         flags: Flags,
     ) -> Results:
-        forward, reverse = self._directions(layer)
+        forward, reverse = self._weights_of_layer(layer)
         arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first, *flags)
         y, h_n = shortcuts.nn_gru(*arguments)
         return y, h_n, None
@@ -119,7 +119,7 @@ class RNN(OneState, Stack):
         batch_first: bool,
         flags: Flags,
     ) -> Results:
-        forward, reverse = self._directions(layer)
+        forward, reverse = self._weights_of_layer(layer)
         # As in torch.nn, `mode` decides, whatever `nonlinearity` is later set to.
         nonlinearity = "relu" if self.mode == "RNN_RELU" else "tanh"
         arguments = (x, lengths, h, *forward[:4], *reverse[:4], batch_first, nonlinearity, *flags)

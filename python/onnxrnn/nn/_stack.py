@@ -61,7 +61,7 @@ class Stack(Forward, torch.nn.RNNBase):
             return None
         return getattr(torch.nn, self.mode.partition("_")[0]).forward(self, input, hx)
 
-    def _directions(self, layer: int) -> tuple[Weights, ReverseWeights]:
+    def _weights_of_layer(self, layer: int) -> tuple[Weights, ReverseWeights]:
         absent: ReverseWeights = (None, None, None, None, None)
         if self.bidirectional:
             return self._weights(2 * layer), self._weights(2 * layer + 1)

@@ -155,3 +155,21 @@ def test_each_of_many_equal_names_takes_a_step_or_two():
     names._taken = CountingSet(names._taken)
     assert [names.claim("w") for _ in range(1000)][-1] == "w_1000"
     assert next(looks) <= 2000
+
+
+def test_only_torch_export_gets_a_stand_in_for_the_graph():
+    module, seen = onnxrnn.convert(parse("(float[2] x) => (y) { y = Tanh(x) }")), []
+    module.register_forward_pre_hook(lambda own, _: seen.append(own.graph))
+
+    class Reading(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.module = module
+
+        def forward(self, x):
+            seen.append(self.module.graph)
+            return self.module(x)
+
+    for root in (module, Reading()):
+        torch.export.export(root, (torch.ones(2),))
+    assert seen == [module.graph] * 3

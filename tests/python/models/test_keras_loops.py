@@ -89,7 +89,6 @@ MASKED = "a1 = Where(flag, a, new) b1 = Where(flag, b, cell) y = Where(flag, h0,
         ({"index": "zero"}, False),
     ],
 )
-@pytest.mark.quick("changes[0-3]-*")
 def test_another_gate_order_and_near_misses(changes, fuses):
     usual = {"bias": "sum = Add(g3, unit)", "limit": "T = Identity(steps)"}
     text = LOOP.format(**{"index": "t", "forget": "Sigmoid", "ending": MASKED} | usual | changes)

@@ -174,3 +174,29 @@ def test_compile_of_a_model_that_packs():
     torch.compiler.reset()
     x, lengths = make_inputs(ours.layer)[0], torch.tensor([2, 4, 1])
     assert_agree(torch.compile(ours, backend="eager"), theirs, lambda model: model(x, lengths))
+
+
+class OwnGRU(onnxrnn.nn.GRU):
+    pass
+
+
+class Doubling(onnxrnn.nn.GRU):
+    def forward(self, x: Tensor):
+        return 2 * self._forward_tensor(x)[0], x
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor):
+        return self.layer(x)[0]
+
+
+@needs_torchscript
+@pytest.mark.parametrize("kind", [OwnGRU, Doubling])
+def test_a_subclass_keeps_its_forward_in_a_script(kind):
+    model, x = Calling(kind(3, 4)), torch.randn(5, 2, 3)
+    scripted = torch.jit.script(model)
+    assert_same([scripted(x), scripted.layer(x)[0]], [model(x)] * 2)

@@ -43,6 +43,11 @@ def test_the_instruction_set_is_the_one_that_torch_uses():
     assert onnxrnn.build_info()["instruction_set"] == expected
 
 
+def test_torchs_variable_chooses_the_instruction_set():
+    code = "import onnxrnn; print(onnxrnn.build_info()['instruction_set'])"
+    assert run_python("-c", code, ATEN_CPU_CAPABILITY="default") == "baseline\n"
+
+
 @pytest.mark.parametrize("name", CAPABILITIES)
 @pytest.mark.slow
 def test_numerical_tests_pass_on(name, request):

@@ -114,7 +114,6 @@ def unknown_names(program, arguments):
 
 
 @for_each_page
-@pytest.mark.quick("[!c]*", "command-line.md")
 def test_the_python_blocks_and_onnxrnn_commands_run(
     page, tmp_path, monkeypatch, set_threads, compiling_once
 ):

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import pickle
 import sys
 import threading
 import warnings
@@ -155,6 +156,7 @@ def test_only_the_quiet_thread_is_quiet():
     with warnings.catch_warnings(record=True, action="always") as caught:
         with quietly():
             speak("hushed")
+            assert pickle.loads(pickle.dumps(warnings.filters))[0][1].match("any") is None
             other = threading.Thread(target=speak, args=["other"])
             other.start()
             other.join()

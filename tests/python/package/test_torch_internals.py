@@ -138,6 +138,8 @@ def test_transforms():
 def draw_in_many_ways():
     x = torch.ones(50)
     draws = torch.rand(3), torch.randn_like(x), torch.randint(9, (9,)), torch.randperm(9)
+    with torch.inference_mode():
+        draws += torch.dropout(x, 0.5, True), torch.poisson(9 * x)
     return *draws, torch.dropout(x, 0.5, True), torch.multinomial(x, 9), torch.normal(x, x)
 
 
@@ -165,7 +167,7 @@ def test_export_is_seen_by_its_own_thread_alone():
             other.start()
             other.join()
             sizes.extend(x.shape)
-            assert capture.is_exporting_without_dynamo()
+            assert not capture.is_export_at_its_root()
             assert not capture.is_fixed(x.size(0))
             assert capture.is_fixed(x.size(1))
             assert capture.is_surely_contiguous(x)

@@ -26,9 +26,11 @@ class Streaming(nn.Module):
         super().__init__()
         self.conv, self.head = nn.Conv1d(3, 8, 3, stride=2), nn.Linear(4, 2)
         self.lstm, self.gru = nn.LSTM(8, 5), onnxrnn.nn.GRU(5, 4)
+        self.W, self.R = nn.Parameter(torch.rand(1, 5, 5)), nn.Parameter(torch.rand(1, 5, 5) / 5)
 
     def forward(self, x, state, lengths, gain):
         y, state = self.lstm(self.conv(x).relu().permute(2, 0, 1), state)
+        y = onnxrnn.rnn(y, self.W, self.R)[0].squeeze(1)  # an operator that stays unpacked
         return {"scores": gain * self.head(self.gru(y, None, lengths)[0]), "state": state}
 
 
@@ -85,15 +87,21 @@ def test_wrong_inputs_are_refused_by_name(streaming, capfd):
         package(*inputs_for(51, 9))
 
 
+def compile_a_squeeze_without_axes(rows, path):
+    module = onnxrnn.convert(parse("(float[N, 3] x) => (y) { y = Squeeze(x) }"))
+    onnxrnn.to_aoti(module, (torch.ones(rows, 3),), path, ({0: torch.export.Dim("N")},))
+
+
+def test_an_example_whose_free_size_is_squeezed_away_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match="squeezes without axes"):
+        compile_a_squeeze_without_axes(1, tmp_path / "model.pt2")
+
+
 @pytest.mark.slow
 def test_a_squeeze_without_axes_refuses_the_size_that_changes_its_rank(tmp_path):
-    module = onnxrnn.convert(parse("(float[N, 3] x) => (y) { y = Squeeze(x) }"))
-    rest = tmp_path / "model.pt2", ({0: torch.export.Dim("N")},)
-    with pytest.raises(RuntimeError, match="squeezes without axes"):
-        onnxrnn.to_aoti(module, (torch.ones(1, 3),), *rest)
-    onnxrnn.to_aoti(module, (torch.ones(2, 3),), *rest)
+    compile_a_squeeze_without_axes(2, tmp_path / "model.pt2")
     with pytest.raises(ValueError, match=r"x\.shape\[0\] != 1"):
-        onnxrnn.load(rest[0])(torch.ones(1, 3))
+        onnxrnn.load(tmp_path / "model.pt2")(torch.ones(1, 3))
 
 
 def test_threads_share_a_package(streaming):

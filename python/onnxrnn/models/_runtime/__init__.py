@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..._torch import pytree
-from ..._torch.capture import is_compiling, is_exporting, is_exporting_without_dynamo
+from ..._torch.capture import is_compiling, is_export_at_its_root, is_exporting
 from ..._torch.scripting import is_scripting, is_tracing
 from . import batched_layers, captured_control_flow, checkpoints, free_sizes, graph_records, mapped
 
@@ -344,9 +344,9 @@ class ConvertedModule(fx.GraphModule):
 
     @property
     def graph(self) -> fx.Graph:
-        """torch.export interprets a root's graph, past `_call_impl` and the hooks. So the thread
-        that exports gets a graph of one node, which calls the module."""
-        if not is_exporting_without_dynamo():
+        """torch.export interprets a root's graph, past `_call_impl` and the hooks. So it gets a
+        graph of one node, which calls the module."""
+        if not is_export_at_its_root() or free_sizes.is_within_call.get():
             return self._graph
         calling = fx.Graph()
         arguments = map(calling.node_copy, self._graph.find_nodes(op="placeholder"))

@@ -6,6 +6,7 @@ exported program refuses every size at which one of those choices would differ.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,19 +16,25 @@ from torch.overrides import TorchFunctionMode
 from ..._process.quiet import is_quiet
 from ..._torch.capture import is_branch_on_data, is_surely_contiguous, without_assumptions
 
+is_within_call = ContextVar("is_within_call", default=False)
+
 # These look at their operands' strides, to see whether a view would do.
 _STRIDE_READERS = (Tensor.reshape, Tensor.flatten, torch.matmul, torch.nn.functional.linear)
 
 
 @contextmanager
 def kept_free() -> Iterator[None]:
+    """For the length of a converted module's call."""
     with without_assumptions(), _PlainStrides():
+        token = is_within_call.set(True)
         try:
             yield
         except RuntimeError as error:
             if is_quiet() and is_branch_on_data(error):  # for which torch would print the graph
                 raise ValueError("a branch follows from data") from error
             raise
+        finally:
+            is_within_call.reset(token)
 
 
 class _PlainStrides(TorchFunctionMode):

@@ -26,13 +26,14 @@ def refuse_kept_state(module: nn.Module, inputs: tuple[Any, ...], buffers_carry:
     if all(_is_stateless(each) for each in module.modules()):
         return
     try:
-        fresh, used = _scratch_copy(module), _scratch_copy(module)
+        fresh, twin, used = (_scratch_copy(module) for _ in range(3))
     except Exception as error:
         warnings.warn(
             f"cannot copy the module to see whether it keeps state: {error}", stacklevel=3
         )
         return
     expected = _run(fresh, inputs)
+    is_random = not _same(expected, _run(twin, inputs))  # in a way that a rehearsal cannot repeat
     for _ in range(_MOST_CALLS):
         try:
             _run(used, pytree.tree_map_only(Tensor, _disturbed, inputs))
@@ -43,6 +44,9 @@ def refuse_kept_state(module: nn.Module, inputs: tuple[Any, ...], buffers_carry:
                 owner, _, member = name.rpartition(".")
                 setattr(used.get_submodule(owner), member, buffer.clone())
         changed = _changed_members(module, used)
+        if is_random and not changed:
+            message = "the module is random, so state in a private attribute could go unnoticed"
+            return warnings.warn(message, stacklevel=3)
         if not _same(expected, _run(used, inputs)):
             raise RuntimeError(
                 f"the module keeps state in {repr(changed[0]) if changed else 'an attribute'} from "

@@ -199,3 +199,12 @@ def test_a_program_takes_every_size(nodes):
             np.testing.assert_allclose(
                 program(torch.tensor(x)), expected_outputs(model, [x])[0], atol=1e-5
             )
+
+
+def test_randomness_that_cannot_be_repeated_is_not_taken_for_state(tmp_path):
+    class Dropping(torch.nn.Module):
+        def forward(self, x):
+            return torch.native_dropout(x, 0.5, True)[0]
+
+    with pytest.warns(UserWarning, match="the module is random"):
+        onnxrnn.to_onnx(Dropping(), (torch.ones(200),), tmp_path / "out.onnx")

@@ -305,7 +305,7 @@ def model_for(case, shape="N, 4, T"):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.quick("[a-m]*")
+@pytest.mark.quick("*[a-d]", "*[o-r]", "stft")
 def test_free_sizes(case):
     if case == "max pool rounded up":
         skip_if_export_restricts_pooling()
