@@ -36,7 +36,8 @@ setup: $(VENV)/.built
 demo: setup
 	$(VENV)/bin/python examples/silero_vad_demo.py $(if $(WAV),--wav "$(WAV)")
 
-test: test-cpp test-python
+# After setup, ccache has the kernels for the C++ tests.
+test: setup test-cpp test-python
 
 # The same, with the slow tests: every real model in every form.
 test-all: SELECTION :=

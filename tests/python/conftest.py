@@ -35,6 +35,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks torch and thousands of tests
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.fixture
 def convert_with_onnx2fx():
     """`onnx2fx.convert`, with the operators registered for the length of the test."""
