@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 from . import pytree
 from .operators import by_name, parameters_of
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
 
 class Step(NamedTuple):
     op: Any
@@ -63,9 +65,10 @@ class Rehearsal(TorchDispatchMode):
         if not is_random(op):
             return op(*args, **kwargs or {})
         if (seeded := _with_generator(op)) is None:
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
+                return op(*args, **kwargs or {})
             with self:  # in inference mode, dropout and its like arrive whole
-                result = op.decompose(*args, **kwargs or {})
-            return op(*args, **kwargs or {}) if result is NotImplemented else result
+                return op._op_dk(_COMPOSITE, *args, **kwargs or {})
         arguments = by_name(op, args, kwargs or {})
         devices = [arguments.get("device"), *(x.device for x in tensors_in(args)), "cpu"]
         device = torch.device(next(filter(None, devices)))
