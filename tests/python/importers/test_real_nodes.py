@@ -59,6 +59,7 @@ def test_the_bfloat16_case_at_the_operator():
 
 
 @pytest.mark.parametrize("name", model_names())
+@pytest.mark.quick("cntk_rnn", "dtln_1", "plc_nsnetv2", "silero_vad")
 def test_model_agrees_with_onnx_runtime(name, convert_with_onnx2fx):
     model, feeds = onnx.load(shared_path("models", f"{name}.onnx")), model_feeds(name)
     module = convert_with_onnx2fx(model)

@@ -140,7 +140,7 @@ def test_torchscript_exporter(kind, opset, tmp_path):
 
 
 @pytest.mark.parametrize("kind, opset", [(Recogniser, 18), (Enhancer, 23)])
-@pytest.mark.quick("Enhancer-23")
+@pytest.mark.slow
 def test_dynamo_exporter(kind, opset, tmp_path):
     network, path = build(kind), tmp_path / "model.onnx"
     # This exporter fixes a recurrent layer's number of steps.

@@ -30,7 +30,7 @@ def as_a_loop(model, **options):
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-@pytest.mark.quick("k2_gru*", "k2_lstm_[hl]*", "k3_lstm_[bim]*", "k3_rnn*")
+@pytest.mark.quick("k2_gru_[bm]*", "k2_lstm_hard", "k3_lstm_[bm]*", "k3_rnn_mask")
 def test_values_gradients_and_state_dicts(path):
     arrays = sample_for(path, 3, 9)
     for trainable in (False, True):
@@ -50,6 +50,7 @@ def test_values_gradients_and_state_dicts(path):
 
 
 @pytest.mark.parametrize("name", ["k2_lstm_bi", "k3_lstm_last", "k3_gru_plain"])
+@pytest.mark.quick("k3_gru_plain")
 def test_other_forms(name):
     path = FILES[0].with_stem(name)
     module, samples = (
@@ -89,7 +90,9 @@ MASKED = "a1 = Where(flag, a, new) b1 = Where(flag, b, cell) y = Where(flag, h0,
         ({"index": "zero"}, False),
     ],
 )
-def test_another_gate_order_and_near_misses(changes, fuses):
+@pytest.mark.parametrize("form", ["eager", "exported"])
+@pytest.mark.quick("eager-*", "exported-changes[02]-*")
+def test_another_gate_order_and_near_misses(changes, fuses, form):
     usual = {"bias": "sum = Add(g3, unit)", "limit": "T = Identity(steps)"}
     text = LOOP.format(**{"index": "t", "forget": "Sigmoid", "ending": MASKED} | usual | changes)
     numbers = {"zero": 0, "one": 1, "four": 4, "unit": np.float32(1), "six": np.float32(6)}
@@ -100,8 +103,8 @@ def test_another_gate_order_and_near_misses(changes, fuses):
         [floats(T, N, 3), floats(T, N, 1) > 0, floats(N, 4), floats(N, 4, seed=1)]
         for T, N in ((8, 3), (6, 2))
     ]
-    for form in (module, exported(module, *samples)):  # as the loop only counts, it exports too
-        assert_agrees(model, form, *samples)
+    # As the loop only counts, it exports too.
+    assert_agrees(model, exported(module, *samples) if form == "exported" else module, *samples)
     h0 = torch.rand(2, 4)
     assert torch.equal(module(torch.rand(0, 2, 3), torch.rand(0, 2, 1) > 0, h0, h0)[1], h0)
 

@@ -114,6 +114,7 @@ def test_integer_operators_alone_are_exact(text):
         ("plc_nsnetv2", {"per_channel": True}, True),
     ],
 )
+@pytest.mark.quick("dtln_1-options1-*", "plc_nsnetv2-options3-*")
 def test_shared_models_after_the_quantiser(name, options, optimised, tmp_path):
     original, path = shared_path("models", f"{name}.onnx"), tmp_path / "model.onnx"
     quantize_dynamic(onnx.load(original), path, **options)

@@ -221,6 +221,7 @@ def test_silero_needs_its_rate_fixed_to_export():
         exported(onnxrnn.convert(path_of("silero_vad")), BOTH_RATES[0])
 
 
+@pytest.mark.slow
 def test_silero_with_only_its_rate_fixed_exports_and_compiles():
     module = onnxrnn.convert(path_of("silero_vad"), constants={"sr": 16000})
     check("silero_vad", exported(module, *samples_for("silero_vad")))

@@ -28,6 +28,7 @@ def module():
 
 
 @pytest.mark.parametrize("name", model_names())
+@pytest.mark.quick("dtln_1", "silero_vad", "ppocr_en_rec")
 def test_finds_inputs_for_real_models(name):
     path = shared_path("models", f"{name}.onnx")
     report = onnxrnn.verify(path, onnxrnn.convert(path))

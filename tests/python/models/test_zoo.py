@@ -43,6 +43,7 @@ def written_by_the_command(name, output, capsys):
 @pytest.mark.quick(
     "beatnet", "dfn3_enc", "fastenhancer_t", "pyannote_seg3", "unity_hallway", "bsrnn_xxt"
 )
+@pytest.mark.quick("beatnet", "pyannote_seg3", "unity_hallway")
 def test_torchscript(name, tmp_path, capsys):
     check(name, torch.jit.load(written_by_the_command(name, tmp_path / "out.pt", capsys)))
 
@@ -64,7 +65,7 @@ def test_goes_back_to_onnx(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.quick("beatnet", "nakdimon", "ulunas")
+@pytest.mark.quick("beatnet", "dfn3_enc")
 def test_trains(name):
     path, _, samples = samples_of(name)
     module, inputs = onnxrnn.convert(path, trainable=True), tensors(samples[-1])

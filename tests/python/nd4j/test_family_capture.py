@@ -69,6 +69,7 @@ def test_export(name):
 
 
 @pytest.mark.parametrize("name", FULL)
+@pytest.mark.quick("lstm_block", "sru")
 def test_compile(name):
     torch.compiler.reset()
     compiled = torch.compile(Caller(FULL[name]), fullgraph=True, backend="aot_eager")

@@ -120,6 +120,7 @@ def test_script_and_trace_in_a_new_process(tmp_path):
     assert_right_in_a_new_process(tmp_path, *modules)
 
 
+@pytest.mark.slow
 def test_export_in_a_new_process(tmp_path):
     programs = {
         "plain.pt2": export(),

@@ -200,6 +200,7 @@ def test_silero_streams_as_in_onnx_runtime(tmp_path, compiling_once):
         vad(x)
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path, capsys):
     text = """(float[N, 3, T] x) => (y) {
         c = Conv<pads = [2, 0]>(x, K) r = Relu(c) t = Transpose<perm = [2, 0, 1]>(r)

@@ -9,7 +9,11 @@ import onnxrnn
 from .marks import needs_torchscript
 from .onnx_models import ort_session
 
-EXPORTERS = ["to_onnx", "dynamo", pytest.param("torchscript", marks=needs_torchscript)]
+EXPORTERS = [
+    "to_onnx",
+    pytest.param("dynamo", marks=pytest.mark.slow),  # to_onnx writes the same nodes through it
+    pytest.param("torchscript", marks=needs_torchscript),
+]
 
 
 def export(exporter, module, inputs, folder, axes=None, **options):

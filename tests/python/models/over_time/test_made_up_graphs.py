@@ -128,7 +128,7 @@ def inputs_for(count):
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.quick("?", "1?")
+@pytest.mark.quick("?")
 def test_random_graphs(seed, monkeypatch):
     monkeypatch.setattr("onnxrnn.models._over_time.planning._MOST_FRAMES", 4)
     torch.manual_seed(seed)

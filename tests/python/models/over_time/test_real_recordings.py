@@ -106,6 +106,7 @@ def test_a_batch_that_the_model_rules_out_points_to_vmap():
         real_model("dtln_1", input_shapes={"input_2": (8, 1, 257)})
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_recording():
     path, *_ = real_model("silero_vad")
     code = f"""

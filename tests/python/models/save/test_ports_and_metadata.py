@@ -138,6 +138,7 @@ def test_over_time_has_a_free_number_of_frames(written):
     assert_agrees(model, module, [floats(7, 1, 1, 3), EXAMPLE[1]])
 
 
+@pytest.mark.slow
 def test_silero_vad_keeps_its_batch_free(written):
     module = onnxrnn.convert(shared_path("models", "silero_vad.onnx"), constants={"sr": 16000})
     with pytest.warns(UserWarning, match="fixes axis 1 of 'input' at 576:"):

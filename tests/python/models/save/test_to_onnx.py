@@ -53,7 +53,7 @@ def assert_agrees(source, model, feeds):
 
 
 @pytest.mark.parametrize("name", model_names())
-@pytest.mark.quick("cntk_rnn", "dtln_1", "silero_vad")
+@pytest.mark.quick("dtln_1")
 def test_model_goes_back_to_onnx(name, tmp_path):
     options = {}
     if name == "silero_vad":

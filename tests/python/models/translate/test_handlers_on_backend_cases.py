@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 
 import numpy as np
 import onnx
+import pytest
 import torch
 from onnx.backend.test.case.node import collect_testcases
 
@@ -48,6 +49,7 @@ def is_ours(case):
     )
 
 
+@pytest.mark.slow
 def test_each_case_is_right_or_a_listed_refusal():
     with warnings.catch_warnings(action="ignore"):
         cases = list(filter(is_ours, collect_testcases(None)))

@@ -120,11 +120,12 @@ def errors_under_a_cap():
 
 
 PROBES = (
-    *(growth_while_streaming, growth_while_training, kept_after_each_call, without_sequences),
+    *(growth_while_training, kept_after_each_call, without_sequences),
     *(beyond_the_outputs, peaks_by_length, errors_under_a_cap),
 )
 
 
 def main():
     torch.set_num_threads(1)
-    json.dump({probe.__name__: probe() for probe in PROBES}, sys.stdout)
+    probes = [globals()[name] for name in sys.argv[1:]] or PROBES
+    json.dump({probe.__name__: probe() for probe in probes}, sys.stdout)

@@ -17,14 +17,19 @@ memory_probes.main()
 """
 
 
+def measure(*probes):
+    # A fixed threshold makes glibc give large blocks back, so that what is resident is in use.
+    return json.loads(run_python("-c", PROBE, *probes, MALLOC_MMAP_THRESHOLD_="131072"))
+
+
 @pytest.fixture(scope="module")
 def measured():
-    # A fixed threshold makes glibc give large blocks back, so that what is resident is in use.
-    output = run_python("-c", PROBE, MALLOC_MMAP_THRESHOLD_="131072")
-    return json.loads(output)
+    return measure()
 
 
-def test_100_000_streaming_calls_do_not_grow_memory(measured):
+@pytest.mark.slow
+def test_100_000_streaming_calls_do_not_grow_memory():
+    measured = measure("growth_while_streaming")
     # The smallest possible leak, 32 bytes a call, would be 3 MiB, or 1.2 in the shorter runs.
     assert max(measured["growth_while_streaming"].values()) < 1, measured["growth_while_streaming"]
 

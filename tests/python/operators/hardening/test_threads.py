@@ -59,6 +59,7 @@ def expected_digest():
 
 @each_case
 @pytest.mark.parametrize("shared", SHARED_SIZES)
+@pytest.mark.quick("*-lstm-busy", "*-gru", "*-nn_lstm-projected", "*-sru")
 def test_the_same_bits_on_any_number_of_threads(name, shared, set_threads):
     set_threads(1)
     ragged = make_case(name, *SHARED_SIZES[shared])
@@ -89,6 +90,7 @@ def test_fewer_threads_than_torch_believes(expected_digest):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+@pytest.mark.slow
 def test_many_threads_on_one_core(expected_digest):
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
     script = pin + PRELUDE + "torch.set_num_threads(32); print(digest_of_every_case())"
