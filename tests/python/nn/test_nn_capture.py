@@ -132,7 +132,7 @@ def test_trace_through_a_packed_sequence():
 
 @each_kind
 @each_shape
-@pytest.mark.quick("lstm*", "gru*")
+@pytest.mark.quick("*-lstm", "*-gru")
 def test_export(kind, options):
     ours, theirs = make_pair(kind, **options)
     T, N = torch.export.Dim("T"), torch.export.Dim("N")
