@@ -13,6 +13,7 @@ from onnxrnn._torch.scripting import is_scripting
 
 STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 _DESCRIPTION = slice(12, 120)  # the header's bytes that say which layer this is
+_STORAGE_BYTE = 13
 
 
 def prepack(
@@ -130,6 +131,7 @@ class Packed(nn.Module):
     """Holds the packed bytes, and those of their sizes that decide the results' shapes."""
 
     packed: Tensor
+    may_be_widened = False  # from float16 to float32, as the values of its weights demand
 
     def __init__(self, packed: Tensor, form: Any) -> None:
         """`form` is what the operator takes after `packed`."""
@@ -159,14 +161,20 @@ class Packed(nn.Module):
         if wanted.dtype != torch.uint8:
             raise RuntimeError(
                 f"a packed layer runs in float32 on the CPU, and cannot become {wanted.dtype} on "
-                f"{wanted.device}. Move the original instead, or choose its storage with weights="
+                f"{wanted.device}. Move the original instead, or choose its storage with weights=. "
+                "For a quantised ONNX model, convert with trainable=True."
             )
         return super()._apply(fn, recurse)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
         if (given := state.get(f"{prefix}packed")) is not None:
             stored = torch.ops.onnxrnn._check_packed(given)
-            is_other = not torch.equal(given[_DESCRIPTION], self.packed[_DESCRIPTION])
+            differs = given[_DESCRIPTION] != self.packed[_DESCRIPTION]
+            if self.may_be_widened and stored in ("float16", "float32"):
+                differs[_STORAGE_BYTE - _DESCRIPTION.start] = False
+                if not differs.any():
+                    self.packed = given.clone()  # of another size
+            is_other = bool(differs.any())
             if is_other and (own := storage_type_of(self.packed)):  # damaged ones may be replaced
                 raise RuntimeError(
                     f"{prefix}packed must be of a layer with this one's sizes and attributes, and "

@@ -41,13 +41,15 @@ class Feedforward:
         dilation: Any = 1,
         groups: int = 1,
         output_padding: Any = None,
+        at_any_size: bool = False,
     ) -> "Feedforward | None":
         """From torch's arguments, of which a transposed layer has `output_padding`.
 
         None if ATen should keep the layer.
         """
-        if not is_plain(weight) or not 2 <= weight.dim() <= 4 or isinstance(padding, str):
+        if not is_plain(weight) or not 2 <= weight.dim() <= 4:
             return None
+        word, padding = (padding, 0) if isinstance(padding, str) else (None, padding)
         stride, before, dilation, extra = (
             torch.as_tensor(each, device="cpu").reshape(-1).expand(weight.dim() - 2).tolist()
             for each in (stride, padding, dilation, output_padding or 0)
@@ -55,10 +57,21 @@ class Feedforward:
         if output_padding is not None:
             weight = by_outputs(weight, groups)
         bias = weight.new_zeros(len(weight)) if bias is None else bias
-        if not is_plain(bias) or bias.shape != weight.shape[:1] or not _gains(weight, groups):
+        if not is_plain(bias) or bias.shape != weight.shape[:1]:
+            return None
+        if not _gains(weight.flatten(1) if at_any_size else weight, groups):
             return None
         after = [size - more for size, more in zip(before, extra, strict=True)]
+        if word == "same":
+            spans = [
+                step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)
+            ]
+            before, after = [n // 2 for n in spans], [n - n // 2 for n in spans]
         transposed = output_padding is not None
+        if word and (
+            word not in ("same", "valid") or transposed or (word == "same" and max(stride) > 1)
+        ):
+            return None  # torch refuses these
         return cls(weight, bias, groups, transposed, stride, dilation, before, after)
 
     @property
@@ -68,6 +81,20 @@ class Feedforward:
     @property
     def is_large(self) -> bool:
         return self.weight.numel() >= _SMALL
+
+    # These absorb what follows the layer. Each operand has one value, or one for each output.
+    def add(self, shift: Tensor) -> None:
+        self.bias = self.bias + shift.flatten()
+
+    def multiply(self, scale: Tensor) -> None:
+        self.weight = self.weight * scale.reshape(-1, *[1] * (self.rank + 1))
+        self.bias = self.bias * scale.flatten()
+
+    def normalise(self, epsilon: float, *norm: Tensor) -> None:
+        self.weight, self.bias = fold_batch_norm(False, epsilon, self.weight, *norm, self.bias)
+
+    def leak(self, slopes: Tensor) -> None:
+        self.activation, self.slopes = "leaky", slopes.flatten()
 
     def pack(
         self, weights: torch.dtype, channels_last: bool, grids: Sequence[Tensor] = ()
@@ -89,6 +116,20 @@ class Feedforward:
         except RuntimeError:
             return None
         return PackedFeedforward(packed, form)
+
+
+def fold_batch_norm(is_transposed: bool, epsilon: float, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    """The new kernel and bias, from the kernel, the norm's four tensors and any bias."""
+    kernel, mean, variance, scale, shift, *bias = (tensor.double() for tensor in tensors)
+    factor = scale / (variance + epsilon).sqrt()
+    if is_transposed:  # the kernel is [groups * inputs, outputs, ...]
+        groups = len(factor) // kernel.shape[1]
+        by_channel = factor.view(groups, -1).repeat_interleave(len(kernel) // groups, dim=0)
+    else:
+        by_channel = factor
+    kernel = kernel * by_channel.view(*by_channel.shape, *[1] * (kernel.dim() - by_channel.dim()))
+    shift = shift + (sum(bias) - mean) * factor
+    return kernel.to(tensors[0]), shift.to(tensors[0])
 
 
 def by_outputs(weight: Tensor, groups: int) -> Tensor:

@@ -3,6 +3,7 @@
 Most of this is slow to import, so each function imports what it needs.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch.compiler import is_dynamo_compiling
 
+from onnxrnn._process.imports import when_imported
+
 # Operators that an exported graph has for its own checks.
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
@@ -18,14 +21,12 @@ ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 
 def is_compiling() -> bool:
     """Whether this thread is being captured. torch's own answer holds for all threads at once."""
-    return torch.compiler.is_compiling() and (
-        is_dynamo_compiling() or TracingContext.try_get() is not None
-    )
+    return is_dynamo_compiling() or TracingContext.try_get() is not None
 
 
 def is_exporting() -> bool:
     # In torch 2.11, torch.compiler.is_exporting() is also true under torch.compile.
-    return torch.compiler.is_exporting() and torch.compiler._is_exporting_flag and is_compiling()
+    return is_compiling() and torch.compiler.is_exporting() and torch.compiler._is_exporting_flag
 
 
 def is_export_at_its_root() -> bool:
@@ -36,6 +37,19 @@ def is_export_at_its_root() -> bool:
 
     mode = get_proxy_mode()
     return mode is not None and len(mode.tracer.module_stack) == 1  # its own wrapper
+
+
+@functools.cache
+def let_dynamo_trace_recurrent_layers() -> None:
+    """It refuses any instance of torch.nn's LSTM, GRU or RNN unless `allow_rnn` is on.
+
+    An assignment would hold for one thread only, so this changes the setting's default.
+    """
+
+    def switch_on(config: Any) -> None:
+        config._config["allow_rnn"].default = True
+
+    when_imported("torch._dynamo.config", switch_on)
 
 
 def without_assumptions() -> Any:

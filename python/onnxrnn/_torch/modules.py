@@ -52,18 +52,19 @@ def cached_weights(module: nn.Module) -> Sequence[Tensor]:
     return vars(module).get("_flat_weights", ())
 
 
-def forget_weights(layer: nn.RNNBase) -> None:
-    """Drops a recurrent layer's weights, and torch's lists of them."""
-    for name in layer._flat_weights_names:
-        del layer._parameters[name]
+def weights_in_use(layer: nn.RNNBase) -> list[Any]:
+    """The list that torch's own `forward` would read now. Models replace weights there too."""
+    own, listed = layer._parameters, layer._flat_weights
+    for name, weight in zip(layer._flat_weights_names, listed, strict=True):
+        if own.get(name) is not weight:  # torch's own check takes as long as a small layer's step
+            layer._update_flat_weights()
+            return layer._flat_weights
+    return listed
+
+
+def forget_lists_of_weights(layer: nn.RNNBase) -> None:
     for name in ("_all_weights", "_flat_weights", "_flat_weights_names", "_flat_weight_refs"):
         vars(layer).pop(name, None)
-
-
-def padding_of(convolution: Any) -> tuple[list[int], list[int]]:
-    """Before and after each axis, also where `padding` is a word."""
-    amounts = list(convolution._reversed_padding_repeated_twice)
-    return amounts[-2::-2], amounts[::-2]
 
 
 def take_weight_hooks(module: nn.Module) -> Iterator[tuple[str, Any]]:

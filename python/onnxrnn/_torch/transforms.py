@@ -8,6 +8,7 @@ is_batched = _functorch.is_batchedtensor
 is_transformed = _functorch.is_functorch_wrapped_tensor
 unwrapped = _functorch.get_unwrapped
 mapped_axis = _functorch.maybe_get_bdim
+are_active = torch._C._are_functorch_transforms_active
 level_of = _functorch.maybe_get_level  # which of several nested transforms wraps a tensor
 
 

@@ -28,6 +28,16 @@ def _check_state(name: str, state: Tensor, expected: list[int], letter: str) -> 
         )
 
 
+def _dropout(x: Tensor, p: float, batch_first: bool, rows: Tensor | None) -> Tensor:
+    """Draws in torch.nn's order, by time and without padding, so a seed drops the same units."""
+    if rows is not None:
+        kept = torch.dropout(packed_rows(x, rows), p, True)
+        return x.flatten(0, 1).index_copy(0, rows, kept).view_as(x)
+    if batch_first:
+        return torch.dropout(x.transpose(0, 1).contiguous(), p, True).transpose(0, 1)
+    return torch.dropout(x, p, True)
+
+
 class Calls(Replacement):
     """For a module that has the settings of `torch.nn.RNNBase`, and `_run_layer`."""
 
@@ -46,9 +56,6 @@ class Calls(Replacement):
         flags: Flags,
     ) -> Results:
         raise NotImplementedError
-
-    def _between_layers(self, x: Tensor, batch_first: bool, rows: Tensor | None) -> Tensor:
-        return x
 
     def _run_tensor(
         self,
@@ -117,8 +124,8 @@ class Calls(Replacement):
         all_h: list[Tensor] = []
         all_c: list[Tensor] = []
         for layer in range(self.num_layers):
-            if layer > 0:
-                x = self._between_layers(x, batch_first, rows)
+            if layer > 0 and self.training and self.dropout > 0:
+                x = _dropout(x, self.dropout, batch_first, rows)
             h_0 = None if each_h is None else each_h[layer]
             c_0 = None if each_c is None else each_c[layer]
             x, h_n, c_n = self._run_layer(layer, x, lengths, h_0, c_0, batch_first, flags)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from onnxrnn._operators import shortcuts
-from onnxrnn._packed import Packed, pack_torch_layer
+from onnxrnn._packed import Packed, pack_torch_layer, storage_type_of
 from onnxrnn._torch.capture import is_compiling
-from onnxrnn._torch.modules import own_parameters
 from onnxrnn._torch.scripting import is_scripting, is_tracing
+from onnxrnn.nn._sealed import Sealed, seal
 from onnxrnn.nn._tools import Replacement, as_leaf, is_symbolic, look_up, with_batch
 
 WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -117,29 +117,37 @@ def _suits_torch(cell: Any, x: Tensor) -> bool:
     )
 
 
-def pack_cell(cell: Any, weights: torch.dtype) -> None:
+def pack_cell(cell: Any, storage: torch.dtype, is_part: bool) -> None:
     """Turns a cell of torch.nn or onnxrnn.nn into a packed one, in place."""
-    is_lstm = isinstance(cell, nn.LSTMCell)
-    mode = "LSTM" if is_lstm else "GRU"
-    if isinstance(cell, nn.RNNCell):
-        mode = f"RNN_{cell.nonlinearity}"
-    tensors = dict(zip(WEIGHTS, look_up(cell, WEIGHTS), strict=True))
-    packed = pack_torch_layer(mode, tensors, weights)
-    for name in WEIGHTS:
-        del own_parameters(cell)[name]
-    cell.__class__ = FrozenLSTMCell if is_lstm else FrozenRNNCell
+    pairs = zip(WEIGHTS, look_up(cell, WEIGHTS), strict=True)
+    weights = {name: weight for name, weight in pairs if weight is not None}
     cell.form = cell.hidden_size, cell.hidden_size, 1, _CELL_LAYOUT, False
-    cell.register_buffer("packed", packed)
+    cell.register_buffer("packed", _packed_cell(cell, weights, storage))
+    front = FrozenLSTMCell if isinstance(cell, nn.LSTMCell) else FrozenRNNCell
+    seal(cell, front, list(weights), is_part)
 
 
-class FrozenLSTMCell(_TwoStates, Packed):
+def _packed_cell(cell: Any, weights: dict[str, Tensor], storage: Any) -> Tensor:
+    if isinstance(cell, nn.RNNCell):
+        return pack_torch_layer(f"RNN_{cell.nonlinearity}", weights, storage)
+    return pack_torch_layer("LSTM" if isinstance(cell, nn.LSTMCell) else "GRU", weights, storage)
+
+
+class _FrozenCell(Sealed, Packed):
+    _SETTINGS = ("hidden_size", "nonlinearity")
+
+    def _packed_state(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"packed": _packed_cell(self, weights, storage_type_of(self.packed))}
+
+
+class FrozenLSTMCell(_TwoStates, _FrozenCell):
     def _step(self, x: Tensor, h: Tensor | None, c: Tensor | None) -> tuple[Tensor, Tensor]:
         return shortcuts.packed_lstm(x, None, h, c, self._packed_bytes(), *self.form, None, None)[
             1:
         ]
 
 
-class FrozenRNNCell(_OneState, Packed):
+class FrozenRNNCell(_OneState, _FrozenCell):
     """A GRU's too."""
 
     def _step(self, x: Tensor, h: Tensor | None) -> Tensor:

@@ -43,6 +43,9 @@ class Forward(Calls):
         """The results of a call of torch.nn's own layer, if that is the best for this input."""
         return None
 
+    def _before_layers(self) -> None:
+        """Once in each eager call."""
+
     def _forward_eagerly(self, input: Any, hx: Any, lengths: Any, resets: Any, mask: Any) -> Any:
         if is_symbolic(input, hx):
             return as_leaf(self, input, hx, lengths, resets, mask)
@@ -50,6 +53,7 @@ class Forward(Calls):
         is_as_in_torch = lengths is None and resets is None and mask is None
         if is_as_in_torch and (results := self._handed_over(input, hx)) is not None:
             return results
+        self._before_layers()
         run = self._forward_packed if isinstance(input, PackedSequence) else self._forward_tensor
         return run(input, hx, lengths, resets, mask)
 

@@ -1,37 +1,45 @@
 """Stacks of layers on packed weights. Files written by `torch.save` name these classes."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from onnxrnn._operators import shortcuts
-from onnxrnn._packed import PackedLSTM, PackedRNN, pack_torch_layer
-from onnxrnn._torch.modules import forget_weights, weight_names
+from onnxrnn._packed import PackedLSTM, PackedRNN, pack_torch_layer, storage_type_of
+from onnxrnn._torch.modules import forget_lists_of_weights, weight_names, weights_in_use
 from onnxrnn._torch.scripting import is_scripting
 from onnxrnn.nn._calls import Flags, Results
 from onnxrnn.nn._forward import Forward, OneState, TwoStates
+from onnxrnn.nn._sealed import Sealed, seal
 
 Form = tuple[int, int, int, int, bool]  # what a packed operator takes after the bytes
 
-_WEIGHT_NAMES = ("weight_ih_", "weight_hh_", "weight_hr_", "bias_ih_", "bias_hh_")
 _TORCH_LAYOUT = 2  # of the packed operators; one more for batch_first
 
 
-def pack_stack(layer: Any, weights: torch.dtype) -> None:
+def pack_stack(layer: Any, storage: torch.dtype, is_part: bool) -> None:
     """Turns a layer of torch.nn or onnxrnn.nn into a packed one, in place."""
     is_lstm, directions = layer.mode == "LSTM", 1 + layer.bidirectional
     form = layer.hidden_size, layer.proj_size or layer.hidden_size, directions, _TORCH_LAYOUT, True
-    layers = nn.ModuleList().eval()
-    for index in range(layer.num_layers):
-        own = weight_names(layer)[index * directions : (index + 1) * directions]
-        tensors = {n.replace(f"_l{index}", ""): getattr(layer, n) for names in own for n in names}
-        packed = pack_torch_layer(layer.mode, tensors, weights)
-        layers.append((PackedLSTM if is_lstm else PackedRNN)(packed, form))
+    weights = dict(zip(chain(*weight_names(layer)), weights_in_use(layer), strict=True))
+    holder = PackedLSTM if is_lstm else PackedRNN
+    holders = [holder(packed, form) for packed in _packed_layers(layer, weights, storage)]
+    layer.packed_layers = nn.ModuleList(holders).eval()
+    forget_lists_of_weights(layer)
+    seal(layer, FrozenLSTM if is_lstm else FrozenRNN, list(weights), is_part)
 
-    forget_weights(layer)
-    layer.__class__ = FrozenLSTM if is_lstm else FrozenRNN
-    layer.packed_layers = layers
+
+def _packed_layers(stack: Any, weights: dict[str, Tensor], storage: Any) -> Iterator[Tensor]:
+    for index in range(stack.num_layers):
+        own = {
+            name.replace(f"_l{index}", ""): weight
+            for name, weight in weights.items()
+            if name.removesuffix("_reverse").endswith(f"_l{index}")
+        }
+        yield pack_torch_layer(stack.mode, own, storage)
 
 
 def _held_by(stack: Any, layer: int) -> tuple[Tensor, Form]:
@@ -39,11 +47,16 @@ def _held_by(stack: Any, layer: int) -> tuple[Tensor, Form]:
     return holder._buffers["packed"], holder.form
 
 
-class FrozenStack(Forward):
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith(_WEIGHT_NAMES):
-            raise AttributeError(f"{name} cannot be set, as the layer's weights are packed")
-        super().__setattr__(name, value)
+class FrozenStack(Sealed, Forward):
+    _SETTINGS = ("mode", "hidden_size", "num_layers", "bias", "bidirectional", "proj_size")
+
+    # torch.nn's layers, and our plain ones, look after lists of weights in these.
+    _apply = nn.Module._apply
+    __getstate__ = nn.Module.__getstate__
+    __setstate__ = nn.Module.__setstate__
+    __prepare_scriptable__ = Forward.__prepare_scriptable__
+    _before_layers = Forward._before_layers
+    _handed_over = Forward._handed_over
 
     def flatten_parameters(self) -> None:
         """Models call this for cuDNN's sake."""
@@ -55,14 +68,9 @@ class FrozenStack(Forward):
             packed, form = _held_by(self, layer)
         return packed, (form[0], form[1], form[2], form[3] + (1 if batch_first else 0), True)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
-        unpacked = tuple(prefix + name for name in _WEIGHT_NAMES)
-        if any(key.startswith(unpacked) for key in state):
-            raise RuntimeError(
-                f"the state dict holds the weights of {prefix[:-1] or 'a layer'} as they are "
-                "before packing. Load it into the original module, and freeze that again."
-            )
-        super()._load_from_state_dict(state, prefix, *others)
+    def _packed_state(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        layers = _packed_layers(self, weights, storage_type_of(_held_by(self, 0)[0]))
+        return {f"packed_layers.{index}.packed": packed for index, packed in enumerate(layers)}
 
 
 class FrozenLSTM(TwoStates, FrozenStack):

@@ -1,7 +1,7 @@
 """The three layers: their constructors and their operators. `torch.save`'s files name them."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onnxrnn._operators import shortcuts
 from onnxrnn.nn._calls import Flags, Results
@@ -9,7 +9,7 @@ from onnxrnn.nn._forward import OneState, TwoStates
 from onnxrnn.nn._stack import Stack
 
 
-class LSTM(TwoStates, Stack):
+class LSTM(TwoStates, Stack, nn.LSTM):
     """`torch.nn.LSTM`, with the same arguments, parameters and results.
 
     Beyond it, `forward` takes `lengths`: one int32 or int64 in [0, T] for each row of a padded
@@ -31,12 +31,7 @@ class LSTM(TwoStates, Stack):
         dtype: torch.dtype | None = None,
     ) -> None:
         options = (num_layers, bias, batch_first, dropout, bidirectional, proj_size)
-        super().__init__("LSTM", input_size, hidden_size, *options, device=device, dtype=dtype)
-
-    # torch.nn.LSTM.forward calls these, and so do some models.
-    check_forward_args = torch.nn.LSTM.check_forward_args  # type: ignore[assignment]
-    get_expected_cell_size = torch.nn.LSTM.get_expected_cell_size
-    permute_hidden = torch.nn.LSTM.permute_hidden  # type: ignore[assignment]
+        super().__init__(input_size, hidden_size, *options, device=device, dtype=dtype)
 
     def _run_layer(
         self,
@@ -52,7 +47,7 @@ class LSTM(TwoStates, Stack):
         return shortcuts.nn_lstm(x, lengths, h, c, *forward, *reverse, batch_first, *flags)
 
 
-class GRU(OneState, Stack):
+class GRU(OneState, Stack, nn.GRU):
     """`torch.nn.GRU`, with the same arguments, parameters and results, and more as in LSTM."""
 
     def __init__(
@@ -68,7 +63,7 @@ class GRU(OneState, Stack):
         dtype: torch.dtype | None = None,
     ) -> None:
         options = (num_layers, bias, batch_first, dropout, bidirectional)
-        super().__init__("GRU", input_size, hidden_size, *options, device=device, dtype=dtype)
+        super().__init__(input_size, hidden_size, *options, device=device, dtype=dtype)
 
     def _run_layer(
         self,
@@ -86,7 +81,7 @@ class GRU(OneState, Stack):
         return y, h_n, None
 
 
-class RNN(OneState, Stack):
+class RNN(OneState, Stack, nn.RNN):
     """`torch.nn.RNN`, with the same arguments, parameters and results, and more as in LSTM."""
 
     def __init__(
@@ -104,10 +99,8 @@ class RNN(OneState, Stack):
     ) -> None:
         if nonlinearity not in ("tanh", "relu"):
             raise ValueError(f"nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
-        mode = f"RNN_{nonlinearity.upper()}"
-        options = (num_layers, bias, batch_first, dropout, bidirectional)
-        super().__init__(mode, input_size, hidden_size, *options, device=device, dtype=dtype)
-        self.nonlinearity = nonlinearity
+        options = (num_layers, nonlinearity, bias, batch_first, dropout, bidirectional)
+        super().__init__(input_size, hidden_size, *options, device=device, dtype=dtype)
 
     def _run_layer(
         self,

@@ -1,4 +1,4 @@
-"""What the three layers share: their weights, dropout, and the calls that torch.nn runs best.
+"""What the three layers share: their weights, and the calls that torch.nn runs best.
 
 TorchScript compiles all of this but the `is_scripting()` branches that it does not take.
 """
@@ -9,26 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from onnxrnn._torch.capture import is_compiling
+from onnxrnn._torch import transforms
+from onnxrnn._torch.capture import is_compiling, let_dynamo_trace_recurrent_layers
+from onnxrnn._torch.modules import weights_in_use
 from onnxrnn._torch.scripting import is_scripting, is_tracing
 from onnxrnn.nn._forward import Forward
-from onnxrnn.nn._packing import packed_rows
 from onnxrnn.nn._tools import is_traced_for_onnx, look_up
 
 # One direction's weight_ih, weight_hh, bias_ih, bias_hh and weight_hr.
 Weights = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 # The same for a reverse direction, which may be absent.
 ReverseWeights = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-
-
-def _dropout(x: Tensor, p: float, batch_first: bool, rows: Tensor | None) -> Tensor:
-    """Draws in torch.nn's order, by time and without padding, so a seed drops the same units."""
-    if rows is not None:
-        kept = torch.dropout(packed_rows(x, rows), p, True)
-        return x.flatten(0, 1).index_copy(0, rows, kept).view_as(x)
-    if batch_first:
-        return torch.dropout(x.transpose(0, 1).contiguous(), p, True).transpose(0, 1)
-    return torch.dropout(x, p, True)
 
 
 def belongs_to_torch(input: Any) -> bool:
@@ -40,26 +31,29 @@ def belongs_to_torch(input: Any) -> bool:
     data = input.data if is_packed else input
     if not data.is_cuda or is_compiling() or is_tracing():
         return is_packed and is_traced_for_onnx()
-    return data.numel() > 0
+    return data.numel() > 0 and not transforms.are_active()  # cuDNN's call has no rule for them
 
 
 class Stack(Forward, torch.nn.RNNBase):
     """The base of the layers.
 
-    They cannot derive from `torch.nn.LSTM`, `GRU` or `RNN`: `torch.compile` refuses to trace any
-    instance of those. They hold no state beyond those classes', so `accelerate` only changes a
-    module's class.
+    They hold no state beyond torch.nn's classes', so `accelerate` only changes a module's class.
     """
 
-    def _between_layers(self, x: Tensor, batch_first: bool, rows: Tensor | None) -> Tensor:
-        if self.training and self.dropout > 0:
-            return _dropout(x, self.dropout, batch_first, rows)
-        return x
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        let_dynamo_trace_recurrent_layers()
+        super().__init__(*args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        let_dynamo_trace_recurrent_layers()
+        super().__setstate__(state)
 
     def _handed_over(self, input: Any, hx: Any) -> Any:
-        if not belongs_to_torch(input):
-            return None
-        return getattr(torch.nn, self.mode.partition("_")[0]).forward(self, input, hx)
+        return super().forward(input, hx) if belongs_to_torch(input) else None
+
+    def _before_layers(self) -> None:
+        if not is_compiling():
+            weights_in_use(self)
 
     def _weights_of_layer(self, layer: int) -> tuple[Weights, ReverseWeights]:
         absent: ReverseWeights = (None, None, None, None, None)
@@ -70,10 +64,13 @@ class Stack(Forward, torch.nn.RNNBase):
     def _weights(self, index: int) -> Weights:
         """The weights of one direction of one layer, which are counted as the states are."""
         names = self._all_weights[index]
-        if not is_scripting():
-            own = look_up(self, names)
-        else:
-            own = self._flat_weights[index * len(names) : (index + 1) * len(names)]
+        if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole condition
+            if is_compiling():  # which puts its own tensors in the parameters' places only
+                return self._as_operands(look_up(self, names))
+        own = self._flat_weights[index * len(names) : (index + 1) * len(names)]
+        return self._as_operands(own)  # type: ignore[arg-type]
+
+    def _as_operands(self, own: list[Tensor]) -> Weights:
         projection = own[-1] if self.proj_size > 0 else None
         if self.bias:
             return own[0], own[1], own[2], own[3], projection

@@ -15,7 +15,6 @@ import torch
 
 import onnxrnn
 from compatibility import promises, saved_modules
-from compatibility.saved_conversions import CONVERSIONS
 
 
 def record_snapshots():
@@ -80,7 +79,7 @@ def record_files(case, folder):
     folder.mkdir(parents=True)
     torch.save(calls, folder / "calls.pth")
     torch.save(module.state_dict(), folder / "state_dict.pth")
-    if case not in CONVERSIONS:
+    if case not in saved_modules.PICKLED_ONLY:
         write_torchscript(copy.deepcopy(module), example, folder / "script.pt")
         write_program(module, example, folder / "program.pt2")
     if case == "frozen_convolutions":  # which calls each of the library's C functions

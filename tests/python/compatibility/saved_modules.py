@@ -278,6 +278,49 @@ class WholeRecording(torch.nn.Module):
 
 _FRAME_SHAPES = {"x": (1, I), "h": (1, 1, H), "before": (1, I), "level": (1, I)}
 
+_SHORT = """
+<ir_version: 10, opset_import: ["" : 18]>
+short (float[N, 3, 4] x) => (y) {
+    wide = Conv(x, widening)
+    product = Conv<pads = [1, 1], strides = [2]>(wide, kernel, bias)
+    scaled = Mul(product, gain)
+    shifted = Add(shift, scaled)
+    y = PRelu(shifted, slope)
+}
+"""
+
+
+class ShortConvolution(torch.nn.Module):
+    """A large kernel on two frames, with neighbours that have tensors of their own."""
+
+    def __init__(self, prepare):
+        super().__init__()
+        shapes = {"widening": (171, I, 1), "kernel": (32, 171, 3), "bias": (32,)}
+        shapes |= dict.fromkeys(["gain", "shift", "slope"], (32, 1))
+        self.converted = prepare(onnxrnn.convert(_with_weights(_SHORT, shapes)))
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> list[torch.Tensor]:
+        return [self.converted(x[:4].permute(1, 2, 0) / 16)]
+
+
+class Named(torch.nn.GRU):
+    pass
+
+
+class TestingClasses(torch.nn.Module):
+    """Version 0.2.0 left the layers of such a model as they were."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([Named(I, H), torch.nn.Linear(H, 2)])
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> list[torch.Tensor]:
+        for layer in self.layers:
+            x = layer(x)[0] if isinstance(layer, torch.nn.GRU) else x
+            x = layer(x) if isinstance(layer, torch.nn.Linear) else x
+        return [x]
+
+
 CASES = {
     "operators": Operators,
     "layers": Layers,
@@ -291,4 +334,10 @@ CASES = {
     "cells_and_breaks": CellsAndBreaks,
     "over_time": WholeRecording,
     "frozen_cells": lambda: onnxrnn.freeze(CellsAndBreaks()),
+    "short_convolution": lambda: ShortConvolution(lambda module: module),
+    "frozen_short_convolution": lambda: ShortConvolution(onnxrnn.freeze),
+    "accelerated_subclass": lambda: onnxrnn.accelerate(TestingClasses()),
+    "frozen_subclass": lambda: onnxrnn.freeze(TestingClasses()),
 }
+# These are saved only as state dicts and pickles.
+PICKLED_ONLY = {*CONVERSIONS, *(name for name in CASES if "short" in name or "subclass" in name)}

@@ -2,14 +2,18 @@
 
 import copy
 import pickle
+import threading
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.backends import cudnn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import onnxrnn
 from nn.layer_pairs import DEEP, KINDS, assert_agree, ignore_onednn, make_inputs, make_pair
 from support.comparison import assert_same
+from support.forms import compiled
 from support.marks import needs_torchscript
 
 pytestmark = [ignore_onednn, pytest.mark.filterwarnings("error:onnxrnn.accelerate")]
@@ -89,14 +93,21 @@ def test_computed_weights_go_on_working(apply, remove):
     assert_same(layer(X.double()), original(X.double()), torch.float64)
 
 
-def test_a_subclass_that_only_constructs():
-    class Small(torch.nn.GRU):
-        """Five wide."""
+class Small(torch.nn.GRU):
+    """Five wide."""
 
-        def __init__(self):
-            super().__init__(5, 5)
+    def __init__(self):
+        super().__init__(5, 5)
 
-    assert type(onnxrnn.accelerate(Small())) is onnxrnn.nn.GRU
+
+def test_a_subclass_that_only_constructs_keeps_its_class_in_every_copy():
+    original = Small()
+    layer = onnxrnn.accelerate(copy.deepcopy(original))
+    for each in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert isinstance(each, Small) and isinstance(each, onnxrnn.nn.GRU)
+        assert_same(each(X, lengths=torch.tensor([4, 4, 4])), original(X))
+        assert type(onnxrnn.restore(copy.deepcopy(each))) is Small
+    assert type(layer)().hidden_size == 5
 
 
 class OwnForward(torch.nn.LSTM):
@@ -180,23 +191,42 @@ class MatchesTheClass(Model):
         return layer(x)[1][-1]
 
 
-class AsksOnlyToInitialise(Model):
-    def initialise(self, layer):
-        if isinstance(layer, torch.nn.LSTM):
-            layer.reset_parameters()
-
-
 @pytest.mark.parametrize("asker", [AsksForTheClass, MatchesTheClass])
-def test_a_forward_that_tests_for_the_class_keeps_its_layer(asker):
+def test_a_model_that_tests_for_the_class_gets_the_same_answer(asker):
     model = asker(torch.nn.LSTM(5, 5), torch.nn.GRU(5, 5))
-    other = AsksOnlyToInitialise(torch.nn.LSTM(5, 5))
     expected = model(X)
-    reason = f"{asker.__name__}.last_h seems to test for the class LSTM"
-    with pytest.warns(UserWarning, match=reason):
-        onnxrnn.accelerate(torch.nn.ModuleList([model, other]))
-    assert_same(model(X), expected)
-    kinds = [type(layer) for layer in (*model.layers, *other.layers)]
-    assert kinds == [torch.nn.LSTM, onnxrnn.nn.GRU, onnxrnn.nn.LSTM]
+    assert_same(onnxrnn.accelerate(model)(X), expected)
+    assert [type(layer) for layer in model.layers] == [onnxrnn.nn.LSTM, onnxrnn.nn.GRU]
+
+
+def test_it_compiles_into_one_graph_in_any_thread():
+    model, results = AsksForTheClass(torch.nn.LSTM(5, 5), Small()), []
+    expected = model(X)
+    whole = compiled(onnxrnn.accelerate(model))
+    other = threading.Thread(target=lambda: results.append(whole(X)))
+    other.start()
+    other.join()
+    assert_same(results, [expected])
+
+
+def test_weights_put_into_torchs_own_list_take_effect_as_they_do_there():
+    layers = make_pair("gru", **DEEP)
+    for layer in layers:
+        layer._flat_weights[1] = torch.zeros_like(layer.weight_hh_l0)
+    assert_same(*(layer(X.double()) for layer in layers), torch.float64)
+    for layer in layers:  # which makes torch list the weights anew
+        layer._parameters["weight_ih_l1"] = torch.nn.Parameter(2 * layer.weight_ih_l1.detach())
+    assert_same(*(layer(X.double()) for layer in layers), torch.float64)
+
+
+def test_vmap_on_a_gpu_does_not_take_torchs_call():
+    with FakeTensorMode(), torch.device("cuda"), torch.no_grad(), cudnn.flags(enabled=False):
+        assert torch.vmap(onnxrnn.nn.GRU(2, 3))(torch.empty(4, 5, 1, 2))[0].shape == (4, 5, 1, 3)
+
+
+def test_a_model_without_recurrent_layers_gets_a_warning():
+    with pytest.warns(UserWarning, match="changed nothing: this Linear holds no LSTM"):
+        onnxrnn.accelerate(torch.nn.Linear(2, 2))
 
 
 def test_something_else_than_a_module():

@@ -93,13 +93,13 @@ def test_a_recurrent_layers_weights():
     names = [[f"weight_{kind}_l0{end}" for kind in ("ih", "hh")] for end in ("", "_reverse")]
     assert modules.weight_names(layer) == names
     assert modules.cached_weights(layer) == list(layer.parameters())
-    modules.forget_weights(layer)
-    assert not layer.state_dict()
+    layer._parameters[names[0][1]] = new = nn.Parameter(torch.ones(3, 1))
+    assert modules.weights_in_use(layer)[1] is new
+    modules.forget_lists_of_weights(layer)
     assert not [name for name in vars(layer) if "weight" in name]
 
 
-def test_padding_and_erased_nodes():
-    assert modules.padding_of(nn.Conv2d(1, 1, (2, 5), padding="same")) == ([0, 2], [1, 2])
+def test_erased_nodes():
     node = torch.fx.Graph().call_function(torch.ones, (1,))
     assert not modules.is_erased(node)
     node.graph.erase_node(node)
@@ -125,7 +125,7 @@ def test_transforms():
     def look(x):
         seen.extend([transforms.is_batched(x), transforms.mapped_axis(x), transforms.level_of(x)])
         assert transforms.unwrapped(x) is streams
-        assert transforms.may_need_derivatives(x)
+        assert transforms.may_need_derivatives(x) and transforms.are_active()
         return x
 
     torch.vmap(look, 1)(streams)

@@ -13,13 +13,14 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import onnxrnn
+from onnxrnn._packed import PackedFeedforward
 from support.comparison import assert_same
 from support.forms import assert_agrees, compiled, exported, floats, parse, scripted, tensors
 from support.marks import HAS_TORCHSCRIPT
 
 
-def is_packed(layer):
-    return type(layer).__name__ == "PackedFeedforward"
+def is_packed(module):
+    return isinstance(module, PackedFeedforward)
 
 
 def in_float64(layer, x):

@@ -138,17 +138,9 @@ class SettingAWeight(Tagger):
         return self.gru(x)[0]
 
 
-class AskingTheClass(Tagger):
-    def forward(self, x):
-        return self.gru(x)[0] if isinstance(self.gru, nn.RNNBase) else x
-
-
-@pytest.mark.parametrize(
-    "kind, cause", [(SettingAWeight, "weight_hh_l0"), (AskingTheClass, "RNNBase")]
-)
-def test_a_layer_that_its_owner_looks_into_is_left_with_a_warning(kind, cause):
-    model, x = kind(), torch.rand(2, 4, 8)
-    with pytest.warns(UserWarning, match=cause):
+def test_a_layer_that_its_owner_looks_into_is_left_with_a_warning():
+    model, x = SettingAWeight(), torch.rand(2, 4, 8)
+    with pytest.warns(UserWarning, match="weight_hh_l0"):
         assert_same(onnxrnn.freeze(model)(x), model(x))
 
 
@@ -183,8 +175,6 @@ def test_refusals(tmp_path):
         onnxrnn.freeze(Tagger().double())
     with pytest.raises(ValueError, match="weights must be one of"):
         onnxrnn.freeze(nn.ReLU(), weights=torch.float64)
-    with pytest.raises(RuntimeError, match="original module, and freeze that again"):
-        onnxrnn.freeze(model).load_state_dict(model.state_dict(), strict=False)
     with pytest.raises(RuntimeError, match=r"with weights=torch\.float32, got .* of float16"):
         onnxrnn.freeze(model).load_state_dict(
             onnxrnn.freeze(model, weights=torch.half).state_dict()

@@ -2,22 +2,27 @@
 
 import copy
 import warnings
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from ..._packed import Packed, PackedFeedforward, check_storage_type, storage_type_of
+from ..._torch.modules import has_forward_hooks, own_parameters, weight_names
 from ..._torch.scripting import is_scripted
-from ...nn._accelerate import is_recurrent, obstacle_to_packing
-from ...nn._cells import pack_cell
+from ...nn._accelerate import is_recurrent, obstacle_in
+from ...nn._cells import WEIGHTS, pack_cell
 from ...nn._frozen import pack_stack
+from ...nn._sealed import Sealed, pack_feedforward
 from .._copying import memo_for
 from .._over_time import OverTime
 from .computed_weights import settle_weights
 from .graphs import pack_graph
-from .layers import pack_layers
+from .weight_uses import layers_with_used_weights, use_of_recurrent_weights
+
+_FEEDFORWARD = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 
 
 def freeze(module: nn.Module, *, weights: torch.dtype = torch.float32) -> Any:
@@ -62,11 +67,11 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
             if obstacle := _pack(each, result, weights):
                 place = f"'{name}'" if name else "the module"
                 warnings.warn(f"onnxrnn.freeze did not pack {place}: {obstacle}", stacklevel=3)
-        pack_layers(result, weights)
+        _pack_feedforward_layers(result, weights)
     for each in result.modules():
         if isinstance(each, OverTime):
             each.forget_plans()
-    for parameter in result.parameters():
+    for _, parameter in result.named_parameters():
         parameter.requires_grad, parameter.grad = False, None
     return result
 
@@ -85,8 +90,36 @@ def _pack(part: nn.Module, whole: nn.Module, weights: torch.dtype) -> str | None
         if stored == torch.int8:  # as in a quantised model, which has no other form
             return None
         return f"it is already packed, as {stored}; freeze the original"
-    elif is_recurrent(part):
-        if obstacle := obstacle_to_packing(part, whole):
+    elif is_recurrent(part) and not isinstance(part, Sealed):
+        if obstacle := obstacle_in(part) or _use_of_weights(part, whole):
             return obstacle
-        (pack_cell if isinstance(part, nn.RNNCellBase) else pack_stack)(part, weights)
+        pack = pack_cell if isinstance(part, nn.RNNCellBase) else pack_stack
+        pack(part, weights, part is not whole)
     return None
+
+
+def _use_of_weights(layer: nn.Module, whole: nn.Module) -> str | None:
+    names = set(chain(*weight_names(layer)) if isinstance(layer, nn.RNNBase) else WEIGHTS)
+    if assigned := names - own_parameters(layer).keys():
+        return f"its {min(assigned)} is set from outside"
+    return use_of_recurrent_weights(layer, names, whole)
+
+
+def _pack_feedforward_layers(model: nn.Module, weights: torch.dtype) -> None:
+    kept = layers_with_used_weights(model)
+    for layer in list(model.modules()):
+        if type_before_parametrizations(layer) in _FEEDFORWARD and layer not in kept:
+            settle_weights(layer)
+            if _is_as_torch_made_it(layer):
+                pack_feedforward(layer, weights, layer is not model)
+
+
+def _is_as_torch_made_it(layer: Any) -> bool:
+    has_own_method = any(callable(getattr(type(layer), name, None)) for name in vars(layer))
+    if has_own_method or own_parameters(layer).keys() != {"weight", "bias"}:
+        return False
+    # A kernel with the channels last makes torch's results so too.
+    is_plain = isinstance(layer, nn.Linear) or (
+        layer.padding_mode == "zeros" and layer.weight.is_contiguous()
+    )
+    return is_plain and not has_forward_hooks(layer)

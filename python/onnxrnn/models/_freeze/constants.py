@@ -33,6 +33,14 @@ class Constants:
     def follows_inputs(self, node: fx.Node) -> bool:
         return self._depends.get(node) == Depends.INPUTS
 
+    def key_of(self, node: Any) -> str | None:
+        """The name of the outermost module's member that the node reads, if it only does that."""
+        if not isinstance(node, fx.Node):
+            return None
+        if self._outer and self._is_operand(node):
+            return self._outer.key_of(self._operands[node.args[1]])  # type: ignore[index]
+        return str(node.target) if node.op == "get_attr" else None
+
     def __getitem__(self, node: Any) -> Any:
         if node not in self._known:
             self._known[node] = self._compute(node)

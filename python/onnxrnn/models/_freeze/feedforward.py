@@ -8,15 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from ..._packed import PackedFeedforward
 from ..._packed.feedforward import Feedforward, is_plain
-from .._passes.batch_norm_into_convolution import fold as fold_batch_norm
+from .._runtime.short_convolutions import as_product
 from .constants import Constants, Varies
 
+_FLOAT16_ERROR = 2**-11
 _PLAIN = ("weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
 LAYERS: dict[Any, tuple[str, ...]] = {
     **dict.fromkeys([torch.conv1d, torch.conv2d, F.linear, torch.matmul], _PLAIN),
     **dict.fromkeys([torch.conv_transpose1d, torch.conv_transpose2d], _TRANSPOSED),
+    as_product: ("weight", "bias", "stride", "padding", "width", "frames"),
 }
 _ACTIVATIONS: dict[Any, str] = {
     torch.sigmoid: "sigmoid",
@@ -38,6 +41,8 @@ class Match:
         self.source: Any = node.args[0]
         self.last = node
         self.size_readers: list[fx.Node] = []
+        self.steps: list[tuple[Any, ...]] = []  # the layer's methods that absorbed neighbours
+        self._unscaled = layer.weight
 
     @classmethod
     def read(cls, node: Any, constants: Constants, is_converted: bool) -> "Match | None":
@@ -53,6 +58,10 @@ class Match:
             return None
         if node.target is torch.matmul:
             given["weight"] = given["weight"].t()
+        if node.target is as_product:
+            given["weight"] = given["weight"].unflatten(1, (-1, given.pop("width")))
+            given["at_any_size"] = True  # version 0.2.0 packed it, so its state dicts hold it so
+            del given["frames"]
         if names is _TRANSPOSED:
             given.setdefault("output_padding", 0)
         if is_converted and given.get("bias") is not None:
@@ -66,6 +75,18 @@ class Match:
                 pass
             match._absorb(match._activation)
         return match
+
+    def pack(self, storage: torch.dtype, channels_last: bool) -> PackedFeedforward | None:
+        """A small scale can push weights below float16's range. They then stay float32."""
+        is_at_risk = storage == torch.float16 and self.layer.weight is not self._unscaled
+        if is_at_risk:
+            allowed = (2 * _loss_in_float16(self._unscaled)).clamp(min=_FLOAT16_ERROR)
+            loss = _loss_in_float16(self.layer.weight)
+            storage = torch.float32 if ((loss > allowed) & loss.isfinite()).any() else storage
+        packed = self.layer.pack(storage, channels_last)
+        if packed and is_at_risk:
+            packed.may_be_widened = True
+        return packed
 
     def _absorb_padding(self) -> None:
         pad, layer = self.source, self.layer
@@ -110,31 +131,38 @@ class Match:
         fits = value.numel() == channels and channels in (1, len(self.layer.bias))
         return value.flatten() if fits else None
 
+    def _take(self, method: str, user: fx.Node, *operands: Any) -> None:
+        """Has the layer absorb `user`, and notes how, with members by their keys."""
+        getattr(self.layer, method)(*operands)
+        members = (x for x in user.all_input_nodes if self._constants.key_of(x))
+        keys = {self._constants[x].data_ptr(): self._constants.key_of(x) for x in members}
+        named = (keys.get(x.data_ptr(), x) if isinstance(x, Tensor) else x for x in operands)
+        self.steps.append((method, *named))
+
     def _affine(self, user: fx.Node, second: fx.Node | None = None) -> fx.Node | None:
         if second or user.target not in (torch.add, torch.mul, F.batch_norm):
             return None
-        folded = self._with_norm(user) if user.target is F.batch_norm else self._with_operand(user)
-        if folded is None or not folded[0].isfinite().all():
+        if user.target is F.batch_norm:
+            return self._norm(user)
+        others = self._others(user)
+        if len(others) != 1 or (operand := self._by_channel(others[0])) is None:
             return None
-        self.layer.weight, self.layer.bias = folded
+        if user.target is torch.mul and not operand.isfinite().all():
+            return None
+        self._take("add" if user.target is torch.add else "multiply", user, operand)
         return user
 
-    def _with_norm(self, user: fx.Node) -> tuple[Tensor, Tensor] | None:
+    def _norm(self, user: fx.Node) -> fx.Node | None:
         names = "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"
         keys = [*names[: len(user.args) - 1], *user.kwargs]
         norm = dict(zip(keys, self._others(user), strict=True))
-        layer, tensors = self.layer, [norm.get(name) for name in names[:4]]
-        if layer.rank == 0 or norm.get("training") or not all(map(is_plain, tensors)):
+        tensors, epsilon = [norm.get(name) for name in names[:4]], norm.get("eps", 1e-5)
+        if self.layer.rank == 0 or norm.get("training") or not all(map(is_plain, tensors)):
             return None
-        return fold_batch_norm(False, norm.get("eps", 1e-5), layer.weight, *tensors, layer.bias)  # type: ignore[arg-type]
-
-    def _with_operand(self, user: fx.Node) -> tuple[Tensor, Tensor] | None:
-        layer, others = self.layer, self._others(user)
-        if len(others) != 1 or (operand := self._by_channel(others[0])) is None:
+        if not (norm["weight"] / (norm["running_var"] + epsilon).sqrt()).isfinite().all():
             return None
-        if user.target is torch.add:
-            return layer.weight, layer.bias + operand
-        return layer.weight * operand.reshape(-1, *[1] * (layer.rank + 1)), layer.bias * operand
+        self._take("normalise", user, epsilon, *tensors)
+        return user
 
     def _activation(self, user: Any, second: Any = None) -> fx.Node | None:
         layer, target = self.layer, user.target
@@ -159,7 +187,7 @@ class Match:
             (slopes,) = self._others(user)
             if not is_plain(slopes) or (layer.rank == 0 and slopes.numel() > 1):
                 return None
-            layer.activation, layer.slopes = "leaky", slopes.flatten()
+            self._take("leak", user, slopes)
         elif target is torch.clamp and len(user.args) == 3:
             low, high = self._others(user)
             bounds = -math.inf if low is None else low, math.inf if high is None else high
@@ -183,6 +211,12 @@ class Match:
         if product := _gating(halves[0], next(iter(halves[1].users))):
             layer.activation = "glu"
         return product
+
+
+def _loss_in_float16(weight: Tensor) -> Tensor:
+    """For each output, as a share of its weights' norm."""
+    rows = weight.flatten(1).double()
+    return (rows.half() - rows).norm(dim=1) / rows.norm(dim=1)
 
 
 def _alpha_of(node: Any, name: str, default: float) -> float:

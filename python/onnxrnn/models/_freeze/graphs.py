@@ -12,6 +12,7 @@ from ..._packed import Packed, pack_call
 from ..._torch.modules import is_erased
 from .._graph.values import place_of
 from .._runtime import ConvertedModule, If, Loop, copy_any, copy_each
+from .._runtime.short_convolutions import as_product
 from .constants import Constants, Varies
 from .feedforward import LAYERS, Match
 
@@ -36,6 +37,23 @@ def pack_graph(module: fx.GraphModule, weights: torch.dtype) -> None:
         packed = [f"{n}.packed" for n, each in module.named_modules() if isinstance(each, Packed)]
         module._folded = [name for name in module._folded if hasattr(module, name)] + packed
         module._copies = {}
+        module._recipes = module._recipes | {
+            name: _recipe_of(match, module)
+            for name, layer in module.named_modules()
+            if (match := packer.short_convolutions.get(layer))
+        }
+
+
+def _recipe_of(match: Match, module: fx.GraphModule) -> dict[str, Any]:
+    """As `short_convolutions.migrate` reads it."""
+    settings = {name: x for name, x in vars(match.layer).items() if name not in ("weight", "bias")}
+    keys = {x for _, *operands in match.steps for x in operands if isinstance(x, str)}
+    return {
+        "shape": list(match.layer.weight.shape),
+        "settings": settings,
+        "steps": match.steps,
+        "keys": sorted(key for key in keys if not hasattr(module, key)),
+    }
 
 
 class _Packer:
@@ -46,6 +64,7 @@ class _Packer:
         self._made: dict[Any, Any] = {}
         self._names: dict[tuple[int, int], str] = {}
         self.has_channels_last = False
+        self.short_convolutions: dict[Packed, Match] = {}
 
     def pack(self, module: Any, constants: Constants) -> None:
         for node in list(module.graph.nodes):
@@ -74,10 +93,12 @@ class _Packer:
             return
         # The next convolution reads that layout fastest. Other code may need torch's, for `view`.
         channels_last = self._is_converted and match.layer.rank > 0
-        if (layer := match.layer.pack(self._weights, channels_last)) is None:
+        if (layer := match.pack(self._weights, channels_last)) is None:
             return
         self.has_channels_last |= channels_last
         layer = self._made.setdefault(hashlib.sha256(layer.packed.numpy().data).digest(), layer)
+        if node.target is as_product:
+            self.short_convolutions[layer] = match
         for reader in match.size_readers:
             reader.update_arg(0, node)
         if match.last is not node:

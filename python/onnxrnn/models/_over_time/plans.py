@@ -28,7 +28,7 @@ class Plans:
         self._module, self._ports = module, ports
         self._made: dict[Any, Plan] = {}
         self._real: dict[str, Tensor] = {}  # while it is exported, the module holds fake ones
-        self._tables: list[tuple[int, int]] = []
+        self._tables: list[Any] = []
         self._follow_members()
         self.latest: tuple[Form, ...] | None = None
 
@@ -44,7 +44,7 @@ class Plans:
         return plan
 
     def _follow_members(self) -> None:
-        """A plan may hold what it read from a table of indices or lengths."""
+        """A plan may hold what it read from a table of indices or lengths, and any shape."""
         if is_parametrized(self._module):
             raise ValueError(
                 "module must not be parametrized, as torch cannot copy such an FX graph: call "
@@ -54,7 +54,8 @@ class Plans:
         if self._real and not all(map(_is_real, members.values())):
             return
         integers = (x for x in members.values() if not x.is_floating_point())
-        tables = [(id(x), writes_to(x)) for x in integers]
+        tables: list[Any] = [(id(x), writes_to(x)) for x in integers]
+        tables += [(name, x.shape, x.dtype) for name, x in members.items()]
         if tables != self._tables:
             self._made = {}
         self._real, self._tables = members, tables

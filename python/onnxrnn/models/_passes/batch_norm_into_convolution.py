@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import fx
 
+from ..._packed.feedforward import fold_batch_norm
 from .._graph.builder import Builder
 from .._graph.values import constant_of
 from .rewriting import absorb, is_sole_input
@@ -24,20 +25,6 @@ def rewrite(b: Builder, node: fx.Node) -> None:
     if any(tensor is None for tensor in tensors) or tensors[0].element_size() < 4:
         return  # trained, or of a precision that the product would lose
     is_transposed = convolution.target in _TRANSPOSED
-    kernel, shift = b.call(fold, is_transposed, node.kwargs["eps"], *tensors)
+    kernel, shift = b.call(fold_batch_norm, is_transposed, node.kwargs["eps"], *tensors)
     convolution.args = b.localize((x, kernel, shift, *settings))
     absorb(convolution, node)
-
-
-def fold(is_transposed: bool, epsilon: float, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-    """The new kernel and bias, from the kernel, the norm's four tensors and any bias."""
-    kernel, mean, variance, scale, shift, *bias = (tensor.double() for tensor in tensors)
-    factor = scale / (variance + epsilon).sqrt()
-    if is_transposed:  # the kernel is [groups * inputs, outputs, ...]
-        groups = len(factor) // kernel.shape[1]
-        by_channel = factor.view(groups, -1).repeat_interleave(len(kernel) // groups, dim=0)
-    else:
-        by_channel = factor
-    kernel = kernel * by_channel.view(*by_channel.shape, *[1] * (kernel.dim() - by_channel.dim()))
-    shift = shift + (sum(bias) - mean) * factor
-    return kernel.to(tensors[0]), shift.to(tensors[0])

@@ -1,13 +1,16 @@
-"""For a few output frames, one product that reads the kernel in place takes half the time."""
+"""For a few output frames, one product that reads the kernel in place takes half the time.
+
+It stays one call, in which `freeze` still sees a convolution.
+"""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx
 
 from .._graph.builder import Builder
 from .._graph.values import constant_of, shape_of
+from .._runtime.short_convolutions import as_product
 from .rewriting import absorb
 
 _LARGE_KERNEL = 16384  # elements
@@ -23,8 +26,5 @@ def rewrite(b: Builder, node: fx.Node) -> None:
         return
     if shape is None or not isinstance(frames := shape[2], int) or not 1 < frames <= _FEW_FRAMES:
         return
-    padded = b.emit(torch.constant_pad_nd, x, [padding, padding], 0) if padding else x
-    windows = [b.emit("narrow", padded, 2, i * stride, kernel.shape[2]) for i in range(frames)]
-    rows = b.emit("reshape", b.emit(torch.cat, windows, 1), [-1, frames, kernel[0].numel()])
-    product = b.emit(F.linear, rows, kernel.flatten(1), bias)
-    absorb(b.emit("permute", product, [0, 2, 1]), node)
+    settings = stride, padding, kernel.shape[2], frames
+    absorb(b.emit(as_product, x, kernel.flatten(1), bias, *settings), node)

@@ -18,7 +18,15 @@ from torch import Tensor, fx, nn
 from ..._torch import pytree
 from ..._torch.capture import is_compiling, is_export_at_its_root, is_exporting
 from ..._torch.scripting import is_scripting, is_tracing
-from . import batched_layers, captured_control_flow, checkpoints, free_sizes, graph_records, mapped
+from . import (
+    batched_layers,
+    captured_control_flow,
+    checkpoints,
+    free_sizes,
+    graph_records,
+    mapped,
+    short_convolutions,
+)
 
 _PICKLE_VERSION = 2
 
@@ -338,9 +346,10 @@ class ConvertedModule(fx.GraphModule):
 
     _copies: dict[str, str] = {}  # noqa: RUF012  keys of older state dicts, and what holds each now
     _folded: list[str] = []  # noqa: RUF012  the buffers that were computed from weights
+    _recipes: dict[str, Any] = {}  # noqa: RUF012  for packed layers that older state dicts hold otherwise
 
     # Trying to compile the graph's class is slow, and swallows a KeyboardInterrupt.
-    __jit_ignored_attributes__ = ["_graph", "_copies", "_folded"]  # noqa: RUF012
+    __jit_ignored_attributes__ = ["_graph", "_copies", "_folded", "_recipes"]  # noqa: RUF012
 
     @property
     def graph(self) -> fx.Graph:
@@ -395,6 +404,7 @@ class ConvertedModule(fx.GraphModule):
         self.graph = graph_records.read(records)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
+        short_convolutions.migrate(self._recipes, state, prefix)
         checkpoints.fit(self, state, prefix)
         super()._load_from_state_dict(state, prefix, *others)
 

@@ -288,3 +288,12 @@ def test_errors():
         onnxrnn.over_time(module, {"s": "new"})(torch.ones(2), torch.ones(2))
     with pytest.raises(ValueError, match="one number of frames, got 3 and 4"):
         onnxrnn.over_time(module, {})(torch.ones(3, 2), torch.ones(4, 2))
+
+
+def test_a_weight_of_another_shape_gets_a_new_plan():
+    text = "(float[1, 4] x, float[1, 4] s) => (y, n) { n = Tanh(x) y = MatMul(s, W) }"
+    module = onnxrnn.convert(parse(text, W=floats(4, 2)), trainable=True)
+    whole, frames = onnxrnn.over_time(module, {"s": "n"}), torch.randn(5, 1, 4)
+    whole(frames, frames[0])
+    module.W = torch.nn.Parameter(torch.randn(4, 6))
+    assert_near(whole(frames, frames[0])[0][1:], frames[:-1].tanh() @ module.W)

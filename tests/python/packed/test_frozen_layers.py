@@ -1,0 +1,153 @@
+"""A packed layer of torch.nn stands in for the original, or says that it cannot."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import onnxrnn
+from onnxrnn._packed import storage_type_of
+from support.comparison import assert_same
+from support.forms import compiled, expected_outputs, floats, parse
+
+
+class Named(nn.LSTM):
+    pass
+
+
+LAYERS = {
+    "lstm": lambda: nn.LSTM(8, 6, 2, bidirectional=True, proj_size=3),
+    "subclass": lambda: Named(8, 6),
+    "accelerated subclass": lambda: onnxrnn.accelerate(Named(8, 6)),
+    "our gru": lambda: onnxrnn.nn.GRU(8, 6, bias=False),
+    "rnn": lambda: nn.RNN(8, 6, nonlinearity="relu"),
+    "lstm cell": lambda: nn.LSTMCell(8, 6),
+    "our gru cell": lambda: onnxrnn.nn.GRUCell(8, 6),
+    "rnn cell": lambda: nn.RNNCell(8, 6, bias=False),
+    "linear": lambda: nn.Linear(8, 6),
+    "convolution": lambda: nn.Conv1d(8, 6, 2, padding="same", dilation=3, bias=False),
+    "transposed": lambda: nn.ConvTranspose1d(8, 6, 3, 2, output_padding=1),
+}
+each_layer = pytest.mark.parametrize("kind", LAYERS)
+pytestmark = pytest.mark.filterwarnings("ignore:.*(oneDNN|padding='same')")
+X = torch.linspace(-1, 1, 64).view(8, 8)
+
+
+@each_layer
+def test_it_passes_the_class_tests_that_the_original_passed(kind):
+    layer = LAYERS[kind]()
+    frozen = onnxrnn.freeze(layer)
+    for each in (frozen, copy.deepcopy(frozen), pickle.loads(pickle.dumps(frozen))):
+        assert isinstance(each, type(layer))
+        assert type(each).__name__ == type(layer).__name__
+        assert any(map(storage_type_of, each.state_dict().values()))
+        assert_same(each.cpu()(X), layer(X))
+
+
+@each_layer
+def test_the_originals_state_dict_takes_effect(kind):
+    frozen, other = onnxrnn.freeze(nn.Sequential(LAYERS[kind]())), nn.Sequential(LAYERS[kind]())
+    frozen.load_state_dict(state := other.state_dict())
+    assert_same(frozen(X), other(X))
+    if len(state) > 1:
+        with pytest.raises(RuntimeError, match="all the weights of a packed layer or none"):
+            frozen.load_state_dict(dict([*state.items()][1:]), strict=False)
+    with pytest.raises(RuntimeError):
+        frozen.load_state_dict({key: torch.cat([x, x]) for key, x in state.items()})
+    assert_same(frozen(X), other(X))
+
+
+@each_layer
+def test_no_use_of_a_weight_goes_unnoticed(kind):
+    layer = LAYERS[kind]()
+    frozen = onnxrnn.freeze(nn.Sequential(layer))[0]
+    for name, weight in layer.named_parameters():
+        with pytest.raises(RuntimeError, match=f"{name} cannot be read"):
+            hasattr(frozen, name)
+        with pytest.raises(AttributeError, match=f"{name} cannot be set"):
+            setattr(frozen, name, weight)
+    with pytest.raises(RuntimeError, match="cannot be initialised"):
+        frozen.reset_parameters()
+    with pytest.raises(RuntimeError, match="cannot be listed"):
+        list(frozen.parameters())
+    assert next(frozen.parameters()).dtype == torch.float32
+
+
+@pytest.mark.parametrize("kind", ["subclass", "linear"])
+def test_a_part_of_a_frozen_model_is_a_module_like_any_other(kind):
+    layer = LAYERS[kind]()
+    part = onnxrnn.freeze(nn.Sequential(layer))[0].requires_grad_(False)
+    part.zero_grad()
+    for form in (onnxrnn.freeze(part), compiled(part), torch.export.export(part, (X,)).module()):
+        assert_same(form(X), layer(X))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        ("convolution", "dilation", (1,)),
+        ("convolution", "padding_mode", "reflect"),
+        ("convolution", "bias", nn.Parameter(torch.ones(6))),
+        ("transposed", "output_padding", (0,)),
+        ("lstm", "num_layers", 1),
+        ("rnn", "mode", "RNN_TANH"),
+        ("rnn cell", "nonlinearity", "relu"),
+    ],
+)
+def test_a_setting_that_was_packed_cannot_change(kind, name, value):
+    with pytest.raises(AttributeError, match=f"{name} cannot be set"):
+        setattr(onnxrnn.freeze(LAYERS[kind]()), name, value)
+
+
+def test_the_other_settings_take_effect():
+    layer, results = nn.GRU(8, 6, 2), []
+    for each in (onnxrnn.freeze(layer), layer):
+        each.batch_first, each.dropout = True, 0.5
+        torch.manual_seed(0)
+        results.append(each.train()(X.view(2, 4, 8)))
+    assert_same(*results)
+
+
+def test_a_window_that_was_changed_before_freezing():
+    layer, x = nn.Conv2d(4, 4, 3, stride=2, padding=1), torch.randn(1, 4, 8, 8)
+    layer.stride, layer.dilation, layer.padding = (1, 1), (2, 2), (2, 3)
+    assert_same(onnxrnn.freeze(layer)(x), layer(x))
+
+
+def scaled_product(scale, seed=0):
+    text = "(float[2, 256] x) => (y) { p = MatMul(x, W) y = Mul(p, scale) }"
+    model = parse(text, W=floats(256, 128, seed=seed) / 16, scale=torch.tensor(scale).numpy())
+    return model, onnxrnn.freeze(onnxrnn.convert(model), weights=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("scale", "storage"), [(0.125, torch.float16), (2**-15, torch.float32), (1e-9, torch.float32)]
+)
+def test_a_folded_scale_keeps_float16s_error(scale, storage):
+    (model, frozen), x = scaled_product(scale), floats(2, 256)
+    (expected,) = expected_outputs(model, [x])
+    assert (frozen(torch.tensor(x)) - expected).norm() < 5e-4 * expected.norm()
+    assert [*map(storage_type_of, frozen.state_dict().values())] == [storage]
+
+
+def test_a_state_dict_may_have_made_the_other_choice():
+    (_, narrow), (_, wide), x = scaled_product(0.5), scaled_product(1e-6, 1), torch.rand(2, 256)
+    states = [copy.deepcopy(each.state_dict()) for each in (wide, narrow)]
+    for state, expected in zip(states, [wide(x), narrow(x)], strict=True):
+        narrow.load_state_dict(state)
+        assert torch.equal(narrow(x), expected)
+
+
+@pytest.mark.parametrize("storage", [torch.float32, torch.int8])
+def test_a_fixed_length_changes_nothing_for_a_convolution(storage):
+    text = """(float[1, 64, T] x) => (y) {
+        c = Conv<pads = [1, 1]>(x, K) s = Mul(c, gain) y = Relu(s) }"""
+    model, x = parse(text, K=floats(96, 64, 3) / 8, gain=floats(96, 1)), floats(1, 64, 4)
+    free, fixed = (
+        onnxrnn.freeze(onnxrnn.convert(model, input_shapes=shapes), weights=storage)
+        for shapes in (None, {"x": x.shape})
+    )
+    assert len(fixed.graph.nodes) == len(free.graph.nodes)
+    assert_same(fixed(torch.tensor(x)), expected_outputs(model, [x])[0])
