@@ -1,5 +1,6 @@
 """What `torch.nn.Module`, its layers and FX keep in private attributes."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -54,12 +55,14 @@ def cached_weights(module: nn.Module) -> Sequence[Tensor]:
 
 def weights_in_use(layer: nn.RNNBase) -> list[Any]:
     """The list that torch's own `forward` would read now. Models replace weights there too."""
-    own, listed = layer._parameters, layer._flat_weights
-    for name, weight in zip(layer._flat_weights_names, listed, strict=True):
-        if own.get(name) is not weight:  # torch's own check takes as long as a small layer's step
-            layer._update_flat_weights()
-            return layer._flat_weights
-    return listed
+    layer._update_flat_weights()
+    return layer._flat_weights
+
+
+def lists_its_parameters(layer: nn.RNNBase) -> bool:
+    """Then that list is up to date. Torch's own check takes as long as a small layer's step."""
+    own = map(layer._parameters.get, layer._flat_weights_names)
+    return all(map(operator.is_, own, layer._flat_weights))
 
 
 def forget_lists_of_weights(layer: nn.RNNBase) -> None:

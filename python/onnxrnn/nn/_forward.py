@@ -43,19 +43,22 @@ class Forward(Calls):
         """The results of a call of torch.nn's own layer, if that is the best for this input."""
         return None
 
-    def _before_layers(self) -> None:
-        """Once in each eager call."""
-
     def _forward_eagerly(self, input: Any, hx: Any, lengths: Any, resets: Any, mask: Any) -> Any:
-        if is_symbolic(input, hx):
-            return as_leaf(self, input, hx, lengths, resets, mask)
-        _check_types(self, input, hx, lengths, resets, mask)
         is_as_in_torch = lengths is None and resets is None and mask is None
+        if self.mode == "LSTM":
+            is_state = type(hx) is tuple and len(hx) == 2 and type(hx[0]) is type(hx[1]) is Tensor
+        else:
+            is_state = type(hx) is Tensor
+        # The usual call needs no closer look, which would add a tenth to a small layer's time.
+        if not (is_as_in_torch and type(input) is Tensor and (is_state or hx is None)):
+            if is_symbolic(input, hx):
+                return as_leaf(self, input, hx, lengths, resets, mask)
+            _check_types(self, input, hx, lengths, resets, mask)
         if is_as_in_torch and (results := self._handed_over(input, hx)) is not None:
             return results
-        self._before_layers()
-        run = self._forward_packed if isinstance(input, PackedSequence) else self._forward_tensor
-        return run(input, hx, lengths, resets, mask)
+        if isinstance(input, PackedSequence):
+            return self._forward_packed(input, hx, lengths, resets, mask)
+        return self._forward_tensor(input, hx, lengths, resets, mask)
 
     def __prepare_scriptable__(self) -> Any:
         if not is_root_of_script():

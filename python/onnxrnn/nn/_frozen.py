@@ -55,7 +55,6 @@ class FrozenStack(Sealed, Forward):
     __getstate__ = nn.Module.__getstate__
     __setstate__ = nn.Module.__setstate__
     __prepare_scriptable__ = Forward.__prepare_scriptable__
-    _before_layers = Forward._before_layers
     _handed_over = Forward._handed_over
 
     def flatten_parameters(self) -> None:

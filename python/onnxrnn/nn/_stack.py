@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from onnxrnn._torch import transforms
 from onnxrnn._torch.capture import is_compiling, let_dynamo_trace_recurrent_layers
-from onnxrnn._torch.modules import weights_in_use
+from onnxrnn._torch.modules import lists_its_parameters, weights_in_use
 from onnxrnn._torch.scripting import is_scripting, is_tracing
 from onnxrnn.nn._forward import Forward
 from onnxrnn.nn._tools import is_traced_for_onnx, look_up
@@ -34,6 +35,16 @@ def belongs_to_torch(input: Any) -> bool:
     return data.numel() > 0 and not transforms.are_active()  # cuDNN's call has no rule for them
 
 
+def _listed_weights(stack: Any, first: int, count: int) -> list[Any]:
+    """As torch's own `forward` finds them, which brings its list up to date once in a call."""
+    if is_dynamo_compiling() or not lists_its_parameters(stack):
+        if is_compiling():  # which puts its own tensors in the parameters' places only
+            return look_up(stack, stack._flat_weights_names[first : first + count])
+        if first == 0:
+            weights_in_use(stack)
+    return stack._flat_weights[first : first + count]
+
+
 class Stack(Forward, torch.nn.RNNBase):
     """The base of the layers.
 
@@ -51,24 +62,16 @@ class Stack(Forward, torch.nn.RNNBase):
     def _handed_over(self, input: Any, hx: Any) -> Any:
         return super().forward(input, hx) if belongs_to_torch(input) else None
 
-    def _before_layers(self) -> None:
-        if not is_compiling():
-            weights_in_use(self)
-
     def _weights_of_layer(self, layer: int) -> tuple[Weights, ReverseWeights]:
-        absent: ReverseWeights = (None, None, None, None, None)
+        count = len(self._flat_weights_names) // self.num_layers
+        if not is_scripting():
+            own = _listed_weights(self, layer * count, count)
+        else:
+            own = self._flat_weights[layer * count : (layer + 1) * count]
         if self.bidirectional:
-            return self._weights(2 * layer), self._weights(2 * layer + 1)
-        return self._weights(layer), absent
-
-    def _weights(self, index: int) -> Weights:
-        """The weights of one direction of one layer, which are counted as the states are."""
-        names = self._all_weights[index]
-        if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole condition
-            if is_compiling():  # which puts its own tensors in the parameters' places only
-                return self._as_operands(look_up(self, names))
-        own = self._flat_weights[index * len(names) : (index + 1) * len(names)]
-        return self._as_operands(own)  # type: ignore[arg-type]
+            return self._as_operands(own[: count // 2]), self._as_operands(own[count // 2 :])
+        absent: ReverseWeights = (None, None, None, None, None)
+        return self._as_operands(own), absent
 
     def _as_operands(self, own: list[Tensor]) -> Weights:
         projection = own[-1] if self.proj_size > 0 else None

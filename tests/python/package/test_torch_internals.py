@@ -94,7 +94,9 @@ def test_a_recurrent_layers_weights():
     assert modules.weight_names(layer) == names
     assert modules.cached_weights(layer) == list(layer.parameters())
     layer._parameters[names[0][1]] = new = nn.Parameter(torch.ones(3, 1))
+    assert not modules.lists_its_parameters(layer)
     assert modules.weights_in_use(layer)[1] is new
+    assert modules.lists_its_parameters(layer)
     modules.forget_lists_of_weights(layer)
     assert not [name for name in vars(layer) if "weight" in name]
 
