@@ -6,11 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from onnx import TensorProto
 
 from .builder import Builder
 from .values import Size, dtype_of, is_static, known_shape, shape_of
 
 TO_THE_END = 2**31 - 1  # exporters write "to the end" as the largest int32 or int64
+_PRECISIONS: dict[int, str] = {
+    TensorProto.FLOAT: "float",
+    TensorProto.FLOAT16: "half",
+    TensorProto.DOUBLE: "double",
+    TensorProto.BFLOAT16: "bfloat16",
+}
 
 
 def positive_axes(axes: Sequence[int], rank: int) -> list[int]:
@@ -31,6 +38,15 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> list[Size | None]:
 
 def cast(b: Builder, x: Any, dtype: torch.dtype) -> Any:
     return x if dtype_of(x) == dtype else b.call("to", x, b.like(dtype))
+
+
+def in_precision(code: int) -> str:
+    """The method that casts to an ONNX type, whatever type the module is moved to."""
+    if code not in _PRECISIONS:
+        raise NotImplementedError(
+            f"the precision must be one of the ONNX types {sorted(_PRECISIONS)}, got {code}"
+        )
+    return _PRECISIONS[code]
 
 
 def with_size(shape: Sequence[Any], axis: int, size: Size | None) -> list[Any]:

@@ -118,6 +118,8 @@ def _coordinates(b: Builder, indices: Any) -> list[Any]:
     count = known_shape(indices)[-1]
     if not isinstance(count, int):
         raise Unknown("the last size of indices")
+    if count == 0:
+        raise NotImplementedError("the last size of indices must be at least 1, got 0")
     indices = cast(b, indices, torch.int64)
     return [b.call("select", indices, -1, i) for i in range(count)]
 

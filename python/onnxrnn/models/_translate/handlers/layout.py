@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import _runtime
 from ..._graph.builder import Builder
-from ..._graph.helpers import cast, positive_axes, with_size
+from ..._graph.helpers import cast, in_precision, positive_axes, with_size
 from ..._graph.operation import Operation
 from ..._graph.values import (
     Size,
@@ -213,19 +213,27 @@ def number_range(b: Builder, op: Operation) -> Any:
     start, limit, delta = op.inputs
     if (dtype := dtype_of(start)) is None:
         raise Unknown("the type of start")
+    call = b.call if b.folds(op.inputs) else b.emit  # so that the module holds the model's tensors
+
+    def wide(x: Any) -> Any:
+        is_half = dtype in (torch.float16, torch.bfloat16)
+        return call(in_precision(op.attribute("stash_type", 1)), x) if is_half else x
+
     is_whole = not dtype.is_floating_point or all(map(_is_whole, op.inputs))
     if is_whole and isinstance(delta, Tensor):
         step = int(delta)
         first, last = (b.one_int(end) for end in ((start, limit) if step > 0 else (limit, start)))
         count = b.ceil_divide(b.subtract(last, first), abs(step))
     else:
-        span = b.call("double", b.call(torch.sub, limit, start))
+        span = b.call("double", b.call(torch.sub, wide(limit), wide(start)))
         count = b.one_int(b.call(torch.ceil, b.call(torch.div, span, delta)))
     count = b.at_least_zero(count)
-    numbers = b.arange(count, dtype)
+    like = b.like(dtype)
+    numbers = b.call(_runtime.arange, wide_like := wide(like), count)
     for function, operand, neutral in ((torch.mul, delta, 1), (torch.add, start, 0)):
         if not (isinstance(operand, Tensor) and operand.item() == neutral):
             numbers = b.call(function, numbers, operand)
+    numbers = numbers if wide_like is like else b.call("to", numbers, like)
     return b.typed(numbers, dtype, [count if is_nonnegative(count) else None])
 
 

@@ -7,7 +7,7 @@ import torch
 
 from ... import _runtime
 from ..._graph.builder import Builder
-from ..._graph.helpers import cast
+from ..._graph.helpers import cast, in_precision
 from ..._graph.operation import Operation
 from ..._graph.values import dtype_of, known_shape, shape_of
 from ..._read.quantised import WEIGHTS
@@ -31,7 +31,11 @@ def quantize(b: Builder, op: Operation) -> Any:
     x, scale, zero = op.inputs[0], op.inputs[1], op.input(2)
     dtype = dtype_of(zero) if zero is not None else None
     dtype = dtype or torch_dtype(op.attribute("output_dtype") or ONNX_DTYPES[torch.uint8])
-    steps = b.call(torch.round, b.call(torch.div, x, _per_slice(b, op, scale)))
+    scale = _per_slice(b, op, scale)
+    if code := op.attribute("precision"):
+        x, scale = (b.call(in_precision(code), each) for each in (x, scale))
+    steps = b.call(torch.round, b.call(torch.div, x, scale))
+    steps = b.call("float", steps) if code else steps  # a half type cannot hold the sum below
     if zero is not None:
         steps = b.call(torch.add, steps, _per_slice(b, op, zero))
     limits = torch.iinfo(dtype)
