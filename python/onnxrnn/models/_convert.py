@@ -21,9 +21,11 @@ from ._read.outputs import read_names, with_outputs
 from ._read.quantised import for_conversion
 from ._read.signature import Axis, Constants, InputShapes, Port, Signature
 from ._read.stored import fingerprint
+from ._translate.gradients import mend_batch_norms
 from ._translate.inputs import declare_inputs
 from ._translate.outputs import return_outputs
 from ._translate.translator import Translator
+from ._translate.unread import newer_opsets
 
 
 def convert(
@@ -55,6 +57,10 @@ def convert(
         OSError: The file, or its external data, cannot be read.
         TypeError, ValueError: The model or an argument is invalid.
         NotImplementedError: The model needs an operator or element type that is not supported.
+
+    Warns:
+        UserWarning: An attribute is ignored, an opset is newer than those checked, or a weight
+            that `trainable` chooses cannot train.
     """
     if not isinstance(trainable, bool | list | tuple):
         raise TypeError(
@@ -63,7 +69,7 @@ def convert(
     if not isinstance(trainable, bool) and not (trainable := read_names("trainable", trainable)):
         raise ValueError("trainable must hold at least one pattern, got none")
     conversion = Conversion(load_model(model), constants, input_shapes, trainable, outputs)
-    module, translator = conversion.module, conversion.translator
+    module = conversion.module
     trained = conversion.names_of_parameters().values()
     for pattern in () if isinstance(trainable, bool) else trainable:
         if not any(_matches(name, pattern) for name in trained):
@@ -73,12 +79,8 @@ def convert(
             )
     with _plain_modes():
         simplify_loops(module)
-    if trainable and (quantised := translator.quantised_weights()):
-        warnings.warn(
-            f"the quantised weights {quantised!a} are not trained: only those of dynamically "
-            "quantised layers become parameters",
-            stacklevel=2,
-        )
+    for doubt in conversion.doubts():
+        warnings.warn(doubt, stacklevel=2)
     return module
 
 
@@ -100,6 +102,7 @@ class Conversion:
 
         proto = model if outputs is None else with_outputs(model, outputs)
         proto = for_conversion(proto, bool(trainable))
+        self._output_names = [info.name for info in proto.graph.output]
         b = Builder()
         self.translator = translator = Translator(read_opsets(proto), trains if trainable else None)
         with _plain_modes():
@@ -116,6 +119,7 @@ class Conversion:
             )
             return_outputs(b, values)
             run_passes(b)
+            mend_batch_norms(b)
             self.module, self.origins = assemble_model(
                 b, translator.name_of, translator.is_stored, source
             )
@@ -124,6 +128,28 @@ class Conversion:
         """Each one's ONNX name, by its key."""
         keys = (key for key, _ in self.module.named_parameters())
         return {key: self.translator.name_of(self.origins[key]) for key in keys}
+
+    def doubts(self) -> Iterator[str]:
+        """A warning for each way in which the module may not be what the caller expects."""
+        translator = self.translator
+        yield from newer_opsets(translator.opsets)
+        for (_, attribute), node in translator.unread.items():
+            yield (
+                f"{node}: the attribute {attribute!a} is ignored, so the result may be wrong; "
+                "compare it with onnxrnn.verify"
+            )
+        if quantised := translator.quantised_weights():
+            yield (
+                f"the quantised weights {quantised!a} are not trained: only those of dynamically "
+                "quantised layers become parameters"
+            )
+        reached = translator.gradient_paths.reached_from(self._output_names)
+        if idle := [name for name in self.names_of_parameters().values() if name not in reached]:
+            yield (
+                f"the weights {idle!a} get no gradient and will not train: they reach the outputs "
+                "only through steps without a slope, such as rounding, comparing or sampling. "
+                "Return an earlier value with outputs=, or leave them out of trainable="
+            )
 
 
 @contextmanager

@@ -15,6 +15,7 @@ class Operation:
     inputs: list[Any]  # a Value each, or None for a blank
     inferred: list[TypeProto | None] = field(default_factory=list)  # for each output
     trainable: bool = False  # whether the module is meant for training
+    read: set[str] = field(default_factory=set)  # the attributes asked for; copies share it
 
     @property
     def type(self) -> str:
@@ -24,11 +25,17 @@ class Operation:
         return self.inputs[position] if position < len(self.inputs) else None
 
     def attribute(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
         for attribute in self.node.attribute:
             if attribute.name == name:
                 value = helper.get_attribute_value(attribute)
                 return value.decode(errors="replace") if isinstance(value, bytes) else value
         return default
+
+    def hand_over(self) -> NodeProto:
+        """The node, for code that heeds or refuses each attribute by itself."""
+        self.read.update(attribute.name for attribute in self.node.attribute)
+        return self.node
 
     def choice(self, name: str, *choices: str) -> str:
         """A string attribute, whose default is the first choice."""

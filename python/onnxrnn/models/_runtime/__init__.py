@@ -27,6 +27,7 @@ from . import (
     mapped,
     short_convolutions,
 )
+from .dtypes import wrong_dtype
 
 _PICKLE_VERSION = 2
 
@@ -123,6 +124,30 @@ def unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
 def linear_on_free_axes(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Only modules that version 0.1.0 saved call this."""
     return nn.functional.linear(x, weight, bias)
+
+
+def batch_norm(
+    x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, shift: Tensor, eps: float
+) -> Tensor:
+    """With an axis of size 1, torch's backward pass can take channels-last strides for plain ones.
+    Tensors of three axes have no such layout."""
+    may_go_back = torch.is_grad_enabled()
+    if not is_scripting():
+        may_go_back = may_go_back or is_tracing()
+    if may_go_back and x.dim() > 3:
+        y = nn.functional.batch_norm(x.flatten(2), mean, variance, scale, shift, eps=eps)
+        return y.view_as(x)
+    return nn.functional.batch_norm(x, mean, variance, scale, shift, eps=eps)
+
+
+def normalise(
+    x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, shift: Tensor, eps: float
+) -> Tensor:
+    """A batch norm whose statistics are computed. torch's own has no gradient for them."""
+    wide, by_channel = torch.promote_types(x.dtype, torch.float32), [-1] + [1] * (x.dim() - 2)
+    factor = scale * torch.rsqrt(variance.to(wide) + eps)
+    centred = x.to(wide) - mean.reshape(by_channel)
+    return (centred * factor.reshape(by_channel) + shift.reshape(by_channel)).to(x.dtype)
 
 
 def slice_by_data(
@@ -370,10 +395,15 @@ class ConvertedModule(fx.GraphModule):
         if is_exporting() and not torch.compiler.is_dynamo_compiling():
             with free_sizes.kept_free():
                 return super()._call_impl(*args, **kwargs)
-        if args and mapped.is_mapped(args[0]) and "torch.conv" in self.code:
-            with batched_layers.ForManyStreams():
-                return super()._call_impl(*args, **kwargs)
-        return super()._call_impl(*args, **kwargs)
+        try:
+            if args and mapped.is_mapped(args[0]) and "torch.conv" in self.code:
+                with batched_layers.ForManyStreams():
+                    return super()._call_impl(*args, **kwargs)
+            return super()._call_impl(*args, **kwargs)
+        except (RuntimeError, IndexError):
+            if not is_compiling() and (problem := wrong_dtype(self, args, kwargs)):
+                raise TypeError(problem) from None
+            raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.__getstate__()  # with which torch refuses a parametrized module

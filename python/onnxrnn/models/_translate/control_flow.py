@@ -16,6 +16,7 @@ from .._graph.values import OTHER_TYPE, Scope, Size, Sizes, Value, dtype_of, kno
 from .._loops.calls import NO_STEP_LIMIT, Facts
 from .._passes import run_passes
 from .._read.names import describe
+from .gradients import mend_batch_norms
 from .loop_lists import JOINS
 
 # Takes the body's builder, step number and carried values; returns [condition, *carried, *slices].
@@ -181,6 +182,7 @@ def _finish(
     for b, results in zip(builders, outputs, strict=True):
         b.graph.output(b.localize(results))
         run_passes(b)
+        mend_batch_norms(b)
     return assemble_subgraphs(builders, arguments)
 
 

@@ -17,6 +17,11 @@ def is_defined(node: NodeProto, opset: int) -> bool:
     return any(version <= opset for version in versions)
 
 
+def attributes_of(node: NodeProto, opset: int) -> list[str]:
+    """Those that the definition knows."""
+    return list(onnx.defs.get_schema(node.op_type, opset).attributes)
+
+
 def expand(node: NodeProto, opset: int, types: list[TypeProto]) -> GraphProto:
     """A graph that computes the node. Its inputs and outputs are the node's, less the blanks."""
     schema: Any = onnx.defs.get_schema(node.op_type, opset)

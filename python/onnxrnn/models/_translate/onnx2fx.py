@@ -42,7 +42,7 @@ class Importer:
     def convert(self, b: Builder, op: Operation) -> list[Any]:
         """The node's outputs: from inline calls of PyTorch functions, or else from a submodule."""
         imports = [helper.make_opsetid(*entry) for entry in self._opsets.items()]
-        graph = as_graph(op.node, domain_of(op.node))
+        graph = as_graph(op.hand_over(), domain_of(op.node))
         model = helper.make_model(graph, opset_imports=imports).SerializeToString()
         if model not in self._converted:
             self._converted[model] = _runtime.ImportedNode(model)

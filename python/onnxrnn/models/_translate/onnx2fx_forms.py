@@ -7,14 +7,13 @@ import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-import onnx
 import torch
-from onnx import helper
 
 from .._graph.operation import Operation
 from .._graph.values import dtype_of, initial_of, shape_of
 from .._read.graphs import name_of_operator
 from .._read.tensors import dtype_name
+from .unread import is_default
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Form:
     def problem(self, op: Operation) -> str | None:
         """What keeps the node from having this form."""
         for attribute in op.node.attribute:
-            if attribute.name not in self.attributes.split() and not _is_default(op, attribute):
+            if attribute.name not in self.attributes.split() and not is_default(op, attribute):
                 return f"the attribute {attribute.name!a} is not supported"
         if self.most_inputs is not None and any(op.node.input[self.most_inputs :]):
             return f"only the first {self.most_inputs} inputs are supported"
@@ -35,16 +34,6 @@ class Form:
             return f"only the first {self.most_outputs} of its outputs may be asked for"
         unmet = (need for need, holds in self.needs.items() if not holds(op))
         return next((f"it is supported only with {need}" for need in unmet), None)
-
-
-def _is_default(op: Operation, attribute: onnx.AttributeProto) -> bool:
-    name = name_of_operator(op.node)
-    if not onnx.defs.has(name, op.opset):
-        return False
-    known = onnx.defs.get_schema(name, op.opset).attributes.get(attribute.name)
-    if known is None or not known.default_value.name:
-        return False
-    return helper.get_attribute_value(known.default_value) == helper.get_attribute_value(attribute)
 
 
 def _pads_evenly(op: Operation) -> bool:

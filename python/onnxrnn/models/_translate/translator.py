@@ -20,10 +20,12 @@ from .._read.stored import Place
 from .._read.tensors import from_proto, from_sparse_proto
 from . import function_bodies, onnx2fx, size_arithmetic
 from .control_flow import CONTROL_FLOW
+from .gradients import GradientPaths
 from .handlers import AFTER_USERS, HANDLERS
 from .loop_lists import join_lists_in_loops
 from .onnx2fx_forms import FORMS
 from .type_inference import TypeInference, is_fully_known, least_bytes
+from .unread import unread_attributes
 from .weights import Weights
 
 MAX_FOLDED_BYTES = 256 * 2**20  # one constant
@@ -74,6 +76,8 @@ class Translator:
         self.opsets = opsets
         self.values: dict[str, Value] = {}
         self.rank_changing_loops: set[bytes] = set()
+        self.unread: dict[tuple[str, str], str] = {}  # the first node, by operator and attribute
+        self.gradient_paths = GradientPaths()
         self._weights = Weights(lambda x: trains(self.name_of(x))) if trains else None
         self._inference = TypeInference(opsets)
         self._importer = onnx2fx.Importer(opsets)
@@ -175,6 +179,10 @@ class Translator:
         else:
             results = self._compute(b, op)
             self._track_initial_values(b, op, results)
+        for name in unread_attributes(op):
+            self.unread.setdefault((op.type, name), describe(node))
+        if self._weights:
+            self.gradient_paths.note(op, results)
         if self._weights and name_of_operator(node) == WEIGHTS and isinstance(results[0], Tensor):
             results = [floats := self._weights.dequantised(inputs[0], results[0])]
             self._store(ChainMap(), node.input[0], floats, None)  # to take that name
@@ -225,6 +233,7 @@ class Translator:
             raise NotImplementedError(problem)
         types = [None if x is None else self._inference.type_of(x) for x in op.inputs]
         graph = function_bodies.expand(op.node, op.opset, [each or TypeProto() for each in types])
+        op.read.update(function_bodies.attributes_of(op.node, op.opset))
         given = zip(graph.input, (x for x in op.inputs if x is not None), strict=True)
         b.folding = True  # decided for each node of the definition
         try:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
+from ... import _runtime
 from ..._graph.builder import Builder
 from ..._graph.helpers import broadcast_shapes, cast
 from ..._graph.operation import Operation
@@ -29,7 +31,9 @@ def gemm(b: Builder, op: Operation) -> Any:
         product = b.call(torch.matmul, x, weight)
     else:
         weight = weight if op.attribute("transB") else b.call("t", weight)
-        if alpha == 1:
+        # From opset 29 x may have more axes, which F.linear joins before it adds the bias.
+        is_matrix = op.opset < 29 or len(shape_of(op.inputs[0]) or ()) == 2
+        if alpha == 1 and (is_matrix or bias is None or len(shape_of(bias) or ()) == 1):
             return b.call(F.linear, x, weight, bias)
         product = b.call(F.linear, x, weight)
     product = b.call("to", b.call(torch.mul, product, alpha), x)
@@ -37,7 +41,8 @@ def gemm(b: Builder, op: Operation) -> Any:
 
 
 def _transposed(b: Builder, x: Any) -> Any:
-    return b.call("transpose", x, -2, -1)
+    """A vector stays as it is."""
+    return x if len(shape_of(x) or ()) == 1 else b.call("transpose", x, -2, -1)
 
 
 @handles("Einsum")
@@ -74,7 +79,9 @@ def batch_norm(b: Builder, op: Operation) -> Any:
     if dtype.itemsize < 4 and not all(_survives(value, dtype) for value in op.inputs[1:]):
         dtype = torch.float32
     scale, shift, mean, variance = (cast(b, value, dtype) for value in op.inputs[1:])
-    return b.call(F.batch_norm, x, mean, variance, scale, shift, eps=op.attribute("epsilon", 1e-5))
+    is_stored = isinstance(mean, Tensor) and isinstance(variance, Tensor)
+    function = F.batch_norm if is_stored else _runtime.normalise
+    return b.call(function, x, mean, variance, scale, shift, eps=op.attribute("epsilon", 1e-5))
 
 
 def _survives(value: Any, dtype: torch.dtype) -> bool:

@@ -12,7 +12,7 @@ from .registry import handles
 
 @handles("LSTM", "GRU", "RNN")
 def recurrent(b: Builder, op: Operation) -> Any:
-    function, _, keywords = read_node(op.node, op.opset)
+    function, _, keywords = read_node(op.hand_over(), op.opset)
     results = b.unpack(b.call(function, *op.inputs, **keywords), len(op.node.output))
 
     # ONNX's own rule needs hidden_size, and reads layout in opsets that have none.

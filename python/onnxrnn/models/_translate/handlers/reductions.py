@@ -31,7 +31,7 @@ def reduce(b: Builder, op: Operation) -> Any:
     x = op.inputs[0]
     before, reduction, after = _REDUCTIONS[op.type]
     axes, keep = op.fixed_ints("axes", 1), bool(op.attribute("keepdims", 1))
-    if not axes and not op.attribute("noop_with_empty_axes"):
+    if not op.attribute("noop_with_empty_axes") and not axes:
         if shape_of(x) is None and not keep:
             x = b.reshape(x, [-1])
         axes = list(range(len(known_shape(x))))

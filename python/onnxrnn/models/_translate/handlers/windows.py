@@ -34,7 +34,10 @@ class _Window:
         if not 1 <= rank <= 3:
             raise NotImplementedError(f"expected 1 to 3 spatial axes, got {rank}")
         auto_pad = op.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-        pads = (auto_pad == "NOTSET" and op.attribute("pads")) or [0] * 2 * rank
+        pads = op.attribute("pads") or [0] * 2 * rank
+        if auto_pad != "NOTSET" and any(pads):  # ONNX forbids both at once
+            op.read.remove("pads")
+            pads = [0] * 2 * rank
         strides, dilations = (op.attribute(name) or [1] * rank for name in ("strides", "dilations"))
         return cls(kernel, strides, dilations, pads[:rank], pads[rank:], auto_pad)
 
