@@ -70,7 +70,8 @@ def test_each_case_is_right_or_a_listed_refusal():
         model.graph.output.add(name="s_")
         expected = (*expected, torch.tensor(expected[0].shape, dtype=torch.int64))
         try:
-            module = onnxrnn.convert(model, constants=constants)
+            with warnings.catch_warnings(action="error", category=UserWarning):  # all is heeded
+                module = onnxrnn.convert(model, constants=constants)
             arguments = [x for name, x in named.items() if name not in constants]
             results = module.forward(*arguments)
         except (NotImplementedError, ValueError, RuntimeError, IndexError):
