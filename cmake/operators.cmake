@@ -30,7 +30,8 @@ target_compile_definitions(onnxrnn PRIVATE ONNXRNN_TORCH_VERSION="${ONNXRNN_TORC
 get_filename_component(torch_include "${ONNXRNN_TORCH_INCLUDE}" ABSOLUTE)  # no trailing slash
 target_compile_options(onnxrnn PRIVATE "-ffile-prefix-map=${torch_include}/=")
 
-pybind11_add_module(_C NO_EXTRAS csrc/python/module.cpp csrc/python/shortcut.cpp)
+pybind11_add_module(_C NO_EXTRAS csrc/python/module.cpp csrc/python/package.cpp
+                    csrc/python/shortcut.cpp)
 find_library(torch_python_library torch_python PATHS ${onnxrnn_torch_prefixes} PATH_SUFFIXES lib
              NO_DEFAULT_PATH NO_CACHE REQUIRED)
 target_link_libraries(_C PRIVATE onnxrnn_core onnxrnn onnxrnn::torch "${torch_python_library}")

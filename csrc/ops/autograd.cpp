@@ -23,6 +23,22 @@ Tensors tensors_among(Arguments arguments) {
   return tensors;
 }
 
+// Compiled autograd hashes what is saved, and cannot hash a list within a tuple. All of our list
+// attributes hold floats.
+c10::IValue as_saved(const c10::IValue& argument) {
+  if (argument.isList()) return c10::ivalue::Tuple::create(argument.toListRef().vec());
+  return argument.isTensor() ? c10::IValue() : argument;
+}
+
+c10::IValue from_saved(const c10::IValue& saved) {
+  if (!saved.isTuple()) return saved;
+  c10::List<double> numbers;
+  for (const c10::IValue& number : saved.toTupleRef().elements()) {
+    numbers.push_back(number.toDouble());
+  }
+  return numbers;
+}
+
 struct LayerFunction : torch::autograd::Function<LayerFunction> {
   // `inputs` are the invocation's tensors, in order.
   static Tensors forward(AutogradContext* context, at::TensorList inputs,
@@ -41,7 +57,7 @@ struct LayerFunction : torch::autograd::Function<LayerFunction> {
     int64_t tensors = 0;
     for (const c10::IValue& argument : invocation->arguments()) {
       if (is_tensor(argument)) tensors |= int64_t{1} << attributes.size();
-      attributes.push_back(argument.isTensor() ? c10::IValue() : argument);
+      attributes.push_back(as_saved(argument));
     }
     context->saved_data["call"] =
         c10::ivalue::Tuple::create(std::string(invocation->definition.name), tensors,
@@ -57,6 +73,7 @@ struct LayerFunction : torch::autograd::Function<LayerFunction> {
     const auto& call = context->saved_data["call"].toTupleRef().elements();
     const Definition& definition = definition_named(call[0].toStringRef());
     std::vector<c10::IValue> arguments = call[2].toTupleRef().elements().vec();
+    std::ranges::transform(arguments, arguments.begin(), from_saved);
     const Tensors saved = context->get_saved_variables();
     int64_t needed = 0;
     std::vector<size_t> needed_inputs;

@@ -1,4 +1,4 @@
-// onnxrnn._C: build information, the core's rules for Python, Ctrl-C and cheap calls.
+// onnxrnn._C: build information, the core's rules for Python, Ctrl-C, cheap calls and packages.
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/shape.h"
 #include "ops/machine.h"
+#include "python/package.h"
 #include "python/shortcut.h"
 
 namespace py = pybind11;
@@ -106,6 +107,7 @@ PYBIND11_MODULE(_C, module) {
              py::arg("direction"), py::arg("names"), py::arg("alphas"), py::arg("betas"),
              "Each activation that a call uses: its ONNX name, and any alpha and beta.");
   module.def("shortcut_to", onnxrnn::shortcut_to, py::arg("overload"));
+  onnxrnn::bind_package(module);
   module.def("instruction_set", onnxrnn::ops::instruction_set_in_use);
   module.attr("compiler") = ONNXRNN_COMPILER;
 }

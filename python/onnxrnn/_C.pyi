@@ -1,9 +1,16 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 _Size = TypeVar("_Size")
 
 compiler: str
+
+class Package:
+    def __init__(self, path: str) -> None: ...
+    def call_spec(self) -> list[str]: ...
+    def run(self, inputs: list[Tensor]) -> list[Tensor]: ...
 
 def gates(op_type: str) -> int: ...
 def torch_gates(op_type: str) -> list[int]: ...

@@ -10,6 +10,7 @@ from onnx import ModelProto, ValueInfoProto
 from torch import fx
 
 from ._assemble import assemble_model
+from ._freeze.stand_ins import pack_stand_ins
 from ._graph.builder import Builder
 from ._graph.values import Value, shape_of
 from ._loops import simplify_loops
@@ -79,13 +80,14 @@ def convert(
             )
     with _plain_modes():
         simplify_loops(module)
+        pack_stand_ins(module)
     for doubt in conversion.doubts():
         warnings.warn(doubt, stacklevel=2)
     return module
 
 
 class Conversion:
-    """All steps but the last, which changes no member."""
+    """All steps up to the assembly. The later ones change no member of a trainable module."""
 
     def __init__(
         self,

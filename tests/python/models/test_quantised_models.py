@@ -171,3 +171,29 @@ def test_verify_is_strict_on_shared_weights_in_a_subgraph_and_on_labels():
     assert onnxrnn.verify(model, module, x)
     assert not onnxrnn.verify(model, lambda x: (1.03 * module(x)[0], module(x)[1]), x)
     assert not onnxrnn.verify(model, lambda x: (module(x)[0], module(x)[1] + 1), x)
+
+
+def test_verify_allows_a_static_model_its_ties_and_no_more():
+    text = """(float[N] x) => (y) <float s = {0.01}, int8 z = {0}> {
+        q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }"""
+    model, x = parse(text), floats(20000)
+    x[:3] = 0.005 + np.float32([0.1, 0.5, -0.3])
+
+    def rounded(x):
+        return (x / 0.01).round() * 0.01
+
+    def one_far_off(x):
+        return rounded(x).index_fill(0, torch.tensor([9]), 1.2)
+
+    def right(x):
+        return rounded(x * (1 + 1e-6))
+
+    report = onnxrnn.verify(model, right, [x])
+    assert report and "near ties" in str(report)
+    for wrong in (
+        torch.clone,
+        one_far_off,
+        lambda x: rounded(1.002 * x),
+        lambda x: right(x) + 3e-4,
+    ):
+        assert not onnxrnn.verify(model, wrong, [x])

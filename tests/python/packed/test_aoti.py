@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import threading
 import zipfile
 
@@ -31,7 +32,12 @@ class Streaming(nn.Module):
     def forward(self, x, state, lengths, gain):
         y, state = self.lstm(self.conv(x).relu().permute(2, 0, 1), state)
         y = onnxrnn.rnn(y, self.W, self.R)[0].squeeze(1)  # an operator that stays unpacked
-        return {"scores": gain * self.head(self.gru(y, None, lengths)[0]), "state": state}
+        scores = gain * self.head(self.gru(y, None, lengths)[0])
+        return {
+            "scores": scores,
+            "state": state,
+            "share": lengths.div(lengths, rounding_mode="trunc"),
+        }
 
 
 def inputs_for(batch, length):
@@ -75,6 +81,7 @@ def test_wrong_inputs_are_refused_by_name(streaming, capfd):
         ({"state": (h, c[:, :1])}, r"got .*state\[1\]\.shape\[1\] = 1"),
         ({"state": h}, "nested as the examples were"),
         ({"lengths": lengths + 9}, "must be in"),
+        ({"lengths": lengths * 0}, "division or modulo by zero"),
         ({"gain": 3}, "input 'gain' was compiled as 2, got 3"),
         ({"other": 1}, "takes the arguments"),
     ]:
@@ -109,7 +116,11 @@ def test_threads_share_a_package(streaming):
     calls, results = [inputs_for(n, 40) for n in range(1, 5)], {}
 
     def run(index):
-        results[index] = [package(*calls[index]) for _ in range(30)][-1]
+        x, state, lengths, gain = calls[index]
+        for _ in range(30):
+            with pytest.raises(RuntimeError):  # the others must still get their turn
+                package(x, state, lengths + 99, gain)
+            results[index] = package(*calls[index])
 
     threads = [threading.Thread(target=run, args=(index,)) for index in range(4)]
     for action in ("start", "join"):
@@ -117,6 +128,55 @@ def test_threads_share_a_package(streaming):
             getattr(thread, action)()
     for index, inputs in enumerate(calls):
         assert_same(results[index], model(*inputs))
+
+
+def test_other_threads_run_during_a_call(streaming):
+    x, state, lengths, _ = inputs_for(1, 3000)
+    go, ran, kept = threading.Event(), [], []
+    other = threading.Thread(target=lambda: ran.append(go.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so this thread loses the GIL only where it gives it up
+    try:
+        other.start()
+        go.set()
+        while not ran and len(kept) < 1000:  # freeing a result would give it up too
+            kept.append(streaming[2]._loader.run([x, *state, lengths]))
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_autocast_changes_nothing(streaming):
+    model, path, package = streaming
+    x, state, lengths, _ = inputs = inputs_for(2, 9)
+    expected = model(*inputs)
+    as_in_cpp = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+    with torch.autocast("cpu"):
+        results = package(*inputs), as_in_cpp.run([x, *state, lengths])[0]
+        assert torch.is_autocast_enabled("cpu")
+    assert_same(results, (expected, expected["scores"]))
+
+
+class Divisions(nn.Module):
+    def forward(self, a, b, count):
+        in_branches = torch.cond(a[0] > 0, lambda a, b: a // b, lambda a, b: a % b, (a, b))
+        of_sizes = torch.full([1], a.size(0) % count.item())
+        return a.div(b, rounding_mode="trunc"), a // b, a % b, a.fmod(b), in_branches, of_sizes
+
+
+@pytest.mark.slow
+def test_no_integer_division_ends_the_process(tmp_path):
+    lowest, large = -(2**63), 2**60 + 1
+    a, b, count = torch.tensor([7, -7, large, lowest]), torch.tensor([2, 2, 4, -1]), torch.tensor(3)
+    onnxrnn.to_aoti(Divisions(), (a, b.abs(), count), tmp_path / "model.pt2")
+    package = onnxrnn.load(tmp_path / "model.pt2")
+    truncated, floored = [3, -3, 2**58, lowest], [3, -4, 2**58, lowest]
+    expected = [truncated, floored, [1, 1, 1, 0], [1, -1, 1, 0], floored, [1]]
+    assert [each.tolist() for each in package(a, b, count)] == expected
+    for inputs in ((a, b - 2, count), (a, b, count - 3)):
+        with pytest.raises(RuntimeError):
+            package(*inputs)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from ..._packed import PackedFeedforward
 from ..._packed.feedforward import Feedforward, is_plain
+from .._runtime import batch_norm
 from .._runtime.short_convolutions import as_product
 from .constants import Constants, Varies
 
@@ -20,6 +21,11 @@ LAYERS: dict[Any, tuple[str, ...]] = {
     **dict.fromkeys([torch.conv1d, torch.conv2d, F.linear, torch.matmul], _PLAIN),
     **dict.fromkeys([torch.conv_transpose1d, torch.conv_transpose2d], _TRANSPOSED),
     as_product: ("weight", "bias", "stride", "padding", "width", "frames"),
+}
+_STATISTICS = ("running_mean", "running_var", "weight", "bias")
+_NORMS: dict[Any, tuple[str, ...]] = {
+    batch_norm: (*_STATISTICS, "eps"),
+    F.batch_norm: (*_STATISTICS, "training", "momentum", "eps"),  # in modules that 0.2.0 saved
 }
 _ACTIVATIONS: dict[Any, str] = {
     torch.sigmoid: "sigmoid",
@@ -140,9 +146,9 @@ class Match:
         self.steps.append((method, *named))
 
     def _affine(self, user: fx.Node, second: fx.Node | None = None) -> fx.Node | None:
-        if second or user.target not in (torch.add, torch.mul, F.batch_norm):
+        if second or user.target not in (torch.add, torch.mul, *_NORMS):
             return None
-        if user.target is F.batch_norm:
+        if user.target in _NORMS:
             return self._norm(user)
         others = self._others(user)
         if len(others) != 1 or (operand := self._by_channel(others[0])) is None:
@@ -153,10 +159,9 @@ class Match:
         return user
 
     def _norm(self, user: fx.Node) -> fx.Node | None:
-        names = "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"
-        keys = [*names[: len(user.args) - 1], *user.kwargs]
+        keys = [*_NORMS[user.target][: len(user.args) - 1], *user.kwargs]
         norm = dict(zip(keys, self._others(user), strict=True))
-        tensors, epsilon = [norm.get(name) for name in names[:4]], norm.get("eps", 1e-5)
+        tensors, epsilon = [norm.get(name) for name in _STATISTICS], norm.get("eps", 1e-5)
         if self.layer.rank == 0 or norm.get("training") or not all(map(is_plain, tensors)):
             return None
         if not (norm["weight"] / (norm["running_var"] + epsilon).sqrt()).isfinite().all():

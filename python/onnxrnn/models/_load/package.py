@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _C
 from ..._operators.library import minor_version
 from ..._torch import pytree
-from ..._torch.inductor import open_package
 
 VERSION = 1
 MANIFEST = "extra/onnxrnn.json"
@@ -61,8 +61,8 @@ class Package:
         self._conditions = [
             (text, compile(text, "<condition>", "eval")) for text in manifest["conditions"]
         ]
-        self._loader = open_package(path)
-        self._structure, self._results = map(pytree.treespec_loads, self._loader.get_call_spec())
+        self._loader = _C.Package(str(path))
+        self._structure, self._results = map(pytree.treespec_loads, self._loader.call_spec())
         self._is_flat = _is_flat(self._structure.child(0)) and all(
             "dtype" in each for each in self._inputs
         )
@@ -78,7 +78,7 @@ class Package:
             kinds = None
         if kinds is None or kinds != self._accepted:
             args = self._checked(args, kinds)
-        results = self._loader.boxed_run([x.contiguous() for x in args])
+        results = self._loader.run([x.contiguous() for x in args])
         if self._returns_one:
             return results[0]
         return (

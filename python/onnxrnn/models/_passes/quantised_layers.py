@@ -15,6 +15,16 @@ from .._graph.values import constant_of
 TARGETS = (torch.ops.onnxrnn.lstm, torch.matmul)
 
 
+def weights_to_pack(integers: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """Marks the weights that this pass leaves to `_freeze/stand_ins.py`."""
+    return _runtime.dequantise(integers, scale, zero)
+
+
+def in_place_of(layer: Tensor, exact: Tensor) -> Tensor:
+    """Keeps an exact layer in the graph, beside its stand-in, until the members have names."""
+    return layer
+
+
 def rewrite(b: Builder, node: fx.Node) -> None:
     packed = (
         _product(*node.args[:2]) if node.target is torch.matmul else _lstm(RecurrentCall.of(node))
@@ -22,20 +32,23 @@ def rewrite(b: Builder, node: fx.Node) -> None:
     if packed is None:
         return
     layer, inputs = packed
-    alike = (name for name, other in b.modules.items() if _is_same(other, layer))
+    alike = (name for name, other in b.modules.items() if is_same(other, layer))
     b.modules.setdefault(name := next(alike, f"_packed_{len(b.modules)}"), layer)
     node.op, node.target, node.args, node.kwargs = "call_module", name, inputs, {}
 
 
-def _is_same(other: Any, layer: Packed) -> bool:
+def is_same(other: Any, layer: Packed) -> bool:
     return getattr(other, "form", None) == layer.form and torch.equal(other.packed, layer.packed)
 
 
 def _read(node: Any, terms_axis: int) -> tuple[Tensor, Tensor] | None:
-    """The weights, and the scale and zero point, as a signed byte's, of each of their sums."""
     if getattr(node, "target", None) is not _runtime.dequantise:
         return None
-    parts: list[Any] = [constant_of(each) for each in node.args]
+    return grid_of([constant_of(each) for each in node.args], terms_axis)
+
+
+def grid_of(parts: list[Any], terms_axis: int) -> tuple[Tensor, Tensor] | None:
+    """The weights, and the scale and zero point, as a signed byte's, of each of their sums."""
     if any(each is None for each in parts) or parts[0].dtype not in (torch.int8, torch.uint8):
         return None
     integers, scale, zero = parts

@@ -32,19 +32,20 @@ def is_dynamically_quantised(graph: GraphProto) -> bool:
 
 
 def for_conversion(model: ModelProto, trainable: bool) -> ModelProto:
-    """Products in ONNX's own operators stay exact, unless the model has more to quantise.
+    """ONNX's own integer operators stay exact in a model that is not recurrent.
 
-    Version 0.1.0 converted such models, and their state dicts must still load.
+    Saved state dicts fix which layers each of the two rewrites takes.
     """
     if not is_dynamically_quantised(model.graph):
         return model
     if trainable:
         return in_float(model, as_trained_node)
     operators = operators_of(model.graph)
-    has_convolutions = "ConvInteger" in operators and operators & {"LSTM", "GRU", "RNN"}
-    return (
-        in_float(model, as_own_node) if has_convolutions or operators & RUNTIME_OPERATORS else model
-    )
+    recurrent, fused = operators & {"LSTM", "GRU", "RNN"}, operators & RUNTIME_OPERATORS
+    if fused or (recurrent and "ConvInteger" in operators):
+        model = in_float(model, as_own_node)
+    is_recurrent = recurrent or fused or operators & {"Loop", "Scan"}
+    return in_float(model, as_stand_in) if is_recurrent else model
 
 
 def as_own_node(nodes: "Nodes", integers: str, scale: str, zero: str, kind: str) -> str:
@@ -54,6 +55,11 @@ def as_own_node(nodes: "Nodes", integers: str, scale: str, zero: str, kind: str)
 def as_trained_node(nodes: "Nodes", integers: str, scale: str, zero: str, kind: str) -> str:
     """With this, embeddings are rewritten too, as training needs their whole table."""
     return as_own_node(nodes, integers, scale, zero, kind)
+
+
+def as_stand_in(nodes: "Nodes", integers: str, scale: str, zero: str, sums: str) -> str:
+    """With this, each exact layer of the main graph stays, beside a float one that replaces it."""
+    return nodes.add("WeightsToPack", integers, scale, zero, sums, domain="onnxrnn")
 
 
 def as_standard_nodes(nodes: "Nodes", integers: str, scale: str, zero: str, kind: str) -> str:
@@ -95,7 +101,7 @@ def _rewrite(graph: GraphProto, outer: Any, names: Iterator[str], write: WeightW
     sources.update((name, node) for node in graph.node for name in node.output if name)
     rewritten: list[NodeProto] = []
     for node in graph.node:
-        for inner in subgraphs(node):
+        for inner in () if write is as_stand_in else subgraphs(node):
             _rewrite(inner, sources, names, write)
         nodes = Nodes(names)
         _Layer(node, sources, nodes, write).rewrite()
@@ -161,9 +167,12 @@ class _Layer:
             add("Add", product, bias)
 
     def _integer_layer(self, cast: NodeProto | None, scales: NodeProto | None) -> None:
-        if not (cast and scales and (layer := self._source(cast.input[0], *_FLOAT_FORMS))):
+        if not (cast and scales):
             return
         if not any(a.name == "to" and a.i == TensorProto.FLOAT for a in cast.attribute):
+            return
+        sums, bias = self._without_bias(cast.input[0], scales)
+        if not (layer := self._source(sums, *_FLOAT_FORMS)):
             return
         a, integers, a_zero, zero = _inputs_of(layer)[:4]
         is_product = layer.op_type == "MatMulInteger"
@@ -172,9 +181,39 @@ class _Layer:
             # One number, or for a product one for each column.
             shapes = [[], [1], *[sizes[-1:]] * (is_product and len(sizes) > 1)] if sizes else []
             if x and all(self._sizes(name) in shapes for name in (scale, zero or scale)):
-                weights = self._write(self._nodes, integers, scale, zero, "plain")
-                self._nodes.add(_FLOAT_FORMS[layer.op_type], x, weights)
-                self._nodes[-1].attribute.extend(layer.attribute)
+                self._float_layer(layer, x, (integers, scale, zero), bias)
+
+    def _float_layer(
+        self, layer: NodeProto, x: str, parts: tuple[str, str, str], bias: list[str]
+    ) -> None:
+        add, stands_in = self._nodes.add, self._write is as_stand_in
+        weights = self._write(self._nodes, *parts, layer.output[0] if stands_in else "plain")
+        result = add(_FLOAT_FORMS[layer.op_type], x, weights)
+        self._nodes[-1].attribute.extend(layer.attribute)
+        if bias:
+            floats = add("Unfolded", bias[0], domain="onnxrnn") if stands_in else bias[0]
+            result = add("Add", result, add("Reshape", floats, bias[1]) if bias[1:] else floats)
+        if stands_in:
+            add("InPlaceOf", result, add("Mul", *self._node.input), domain="onnxrnn")
+
+    def _without_bias(self, sums: str, scales: NodeProto) -> tuple[str, list[str]]:
+        """Early quantisers add a bias to the sums, in whole steps of their scale.
+
+        Returns the plain sums, and the float bias with any shape that it is given.
+        """
+        add = self._source(sums, "Add")
+        if not add or self._write not in (as_stand_in, as_standard_nodes):
+            return sums, []
+        has_one_scale = any(self._sizes(name) in ([], [1]) for name in scales.input)
+        for plain, steps in itertools.permutations(add.input):
+            reshape = self._source(steps, "Reshape") if has_one_scale else None
+            cast = self._source(reshape.input[0] if reshape else steps, "Cast")
+            whole = cast and self._source(cast.input[0], "Floor", "Round")
+            ratio = whole and self._source(whole.input[0], "Div")
+            divisor = ratio and self._source(ratio.input[1], "Mul")
+            if ratio and divisor and sorted(divisor.input) == sorted(scales.input):
+                return plain, [ratio.input[0], *(reshape.input[1:] if reshape else ())]
+        return sums, []
 
     def _embedding(self, integers: str, scale: str, zero: str) -> None:
         moves: list[NodeProto] = []

@@ -371,10 +371,11 @@ class ConvertedModule(fx.GraphModule):
 
     _copies: dict[str, str] = {}  # noqa: RUF012  keys of older state dicts, and what holds each now
     _folded: list[str] = []  # noqa: RUF012  the buffers that were computed from weights
+    _stand_ins: Any = None  # how to pack the quantised layers of older state dicts
     _recipes: dict[str, Any] = {}  # noqa: RUF012  for packed layers that older state dicts hold otherwise
 
     # Trying to compile the graph's class is slow, and swallows a KeyboardInterrupt.
-    __jit_ignored_attributes__ = ["_graph", "_copies", "_folded", "_recipes"]  # noqa: RUF012
+    __jit_ignored_attributes__ = ["_graph", "_copies", "_folded", "_recipes", "_stand_ins"]  # noqa: RUF012
 
     @property
     def graph(self) -> fx.Graph:

@@ -10,6 +10,9 @@ from ..._torch.modules import unsaved_buffers
 
 def fit(module: Any, state: dict[str, Any], prefix: str) -> None:
     """Brings the module's part of `state` to today's keys, and raises if it cannot belong."""
+    _drop_copies(module, state, prefix)
+    if module._stand_ins:
+        _pack_exact_layers(module, state, prefix)
     own = {*module._parameters, *module._buffers} - unsaved_buffers(module)
     own.update(module._folded)  # those of packed layers lie in submodules
     given = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
@@ -30,15 +33,33 @@ def fit(module: Any, state: dict[str, Any], prefix: str) -> None:
             "they are. Load a fine-tuned checkpoint into convert(..., trainable=True), with the "
             "same constants and input_shapes as when it was saved, and freeze that if you wish."
         )
-    # Version 0.1.0 saved a copy of a shared weight for each use.
+
+
+def _drop_copies(module: Any, state: dict[str, Any], prefix: str) -> None:
+    """Version 0.1.0 saved a copy of a shared weight for each use."""
     for copy, original in module._copies.items():
-        if copy in given and original in given:
+        if prefix + copy in state and prefix + original in state:
             pair = state.pop(prefix + copy), state[prefix + original]
             if pair[0].shape != pair[1].shape or not torch.allclose(*pair, 0, 0, equal_nan=True):
                 raise RuntimeError(
                     f"the state dict's {copy!r} and {original!r} must be equal, as they are one "
                     "weight of the model, but they differ"
                 )
+
+
+def _pack_exact_layers(module: Any, state: dict[str, Any], prefix: str) -> None:
+    """Up to version 0.2.0, a state dict held the integers and scales of these layers."""
+    recipe, retired, earlier = module._stand_ins
+    if not all(prefix + key in state for key in retired):
+        return
+    from .._freeze.stand_ins import packed_again  # which loading a saved module must not import
+
+    given = {key: state[prefix + key].cpu() for key in earlier if prefix + key in state}
+    members = {key: x.float() if x.is_floating_point() else x for key, x in given.items()}
+    packed = packed_again(recipe, module._buffers | members)
+    for key in given.keys() - module._buffers.keys():
+        del state[prefix + key]
+    state.update((prefix + key, x) for key, x in packed.items())
 
 
 def some(keys: list[str]) -> str:

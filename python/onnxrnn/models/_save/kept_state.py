@@ -57,6 +57,15 @@ def refuse_kept_state(module: nn.Module, inputs: tuple[Any, ...], buffers_carry:
             return
 
 
+def run_a_copy(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """Raises what the module would. One that cannot be copied is not run."""
+    try:
+        scratch = _scratch_copy(module)
+    except Exception:
+        return
+    _run(scratch, inputs)
+
+
 def _is_stateless(module: nn.Module) -> bool:
     return isinstance(module, _STATELESS) and not has_forward_hooks(module)
 

@@ -85,7 +85,7 @@ def to_onnx(
 
     with in_eval_mode(module):
         refuse_kept_state(module, inputs, buffers_carry=False)
-        exportable = _with_own_projections(module)
+        exportable = _with_own_layers(module, dynamic_shapes is not None)
         if dynamic_shapes is None:
             program = FreeAxes(module, inputs).export(export)
         else:
@@ -97,12 +97,24 @@ def to_onnx(
             file.write(_metadata_in(module))
 
 
-def _with_own_projections(module: nn.Module) -> nn.Module:
-    """torch's exporter does not know that its own LSTM may have a projection."""
-    layers = (x for x in module.modules() if isinstance(x, nn.LSTM) and x.proj_size)
-    if all(isinstance(x, Replacement) for x in layers):
+def _with_own_layers(module: nn.Module, has_free_sizes: bool) -> nn.Module:
+    """torch's layers fix the length of their results, and its exporter lacks their projection."""
+
+    def torchs_layers(root: nn.Module) -> list[nn.Module]:
+        layers = (x for x in root.modules() if isinstance(x, nn.RNNBase))
+        wanted = (x for x in layers if has_free_sizes or x.proj_size)
+        return [x for x in wanted if not isinstance(x, Replacement)]
+
+    if not torchs_layers(module):
         return module
-    return accelerate(copy.deepcopy(module, memo_for(module)))
+    try:
+        result = copy.deepcopy(module, memo_for(module) | {id(x): x for x in module.parameters()})
+    except Exception:  # torch's own layers may still do
+        return module
+    with ignoring_warnings(r"onnxrnn\.accelerate"):  # which the user did not call
+        for layer in torchs_layers(result):
+            accelerate(layer)
+    return result
 
 
 def _refuse_torchs_projection(graph: fx.Graph) -> None:

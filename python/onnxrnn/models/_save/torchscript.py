@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from .. import _runtime
 from .._copying import memo_for
 from .._over_time import OverTime
 from .arguments import read_arguments
-from .kept_state import refuse_kept_state
+from .kept_state import refuse_kept_state, run_a_copy
 from .scriptable import annotation_of, export_as_scriptable
 
 
@@ -39,15 +38,28 @@ def to_torchscript(
     inputs, dynamic_shapes = read_arguments(module, example_inputs, dynamic_shapes)
 
     with ignoring_torchscripts_warnings():
+        refusal = None
         if any(isinstance(each, _runtime.ConvertedModule) for each in module.modules()):
-            # The compiler has no one type of error. Whatever else is wrong, export reports it.
-            with suppress(Exception), torch.no_grad():
-                scripted = _script(module, inputs)
-                copy.deepcopy(scripted)(*inputs)  # a call may change the buffers that it shares
+            try:
+                with torch.no_grad():
+                    scripted = _script(module, inputs)
+                    copy.deepcopy(scripted)(*inputs)  # a call may change the buffers that it shares
                 return scripted
+            except Exception as error:  # the compiler has no one type of error
+                refusal = error
         annotation_of(tuple(inputs))  # refuses other types before the module meets them
         refuse_kept_state(module, inputs, buffers_carry=True)
-        return torch.jit.script(export_as_scriptable(module, inputs, dynamic_shapes))
+        try:
+            return torch.jit.script(export_as_scriptable(module, inputs, dynamic_shapes))
+        except Exception as error:
+            if refusal is None:
+                raise
+            failure = error
+        run_a_copy(module, inputs)  # if the examples are at fault, the module says so best
+        raise RuntimeError(
+            f"TorchScript cannot compile the module as it is: {str(refusal).strip()}\n\n"
+            f"The way through torch.export fails too: {failure}"
+        ) from failure
 
 
 def _script(module: nn.Module, inputs: tuple[Any, ...]) -> Any:

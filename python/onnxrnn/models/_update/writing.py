@@ -3,16 +3,18 @@
 import uuid
 from pathlib import Path
 
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, numpy_helper
 from onnx.external_data_helper import set_external_data
 from torch import Tensor
 
-from .._read.loading import load_as_stored
-from .._read.stored import Place
+from .._read.stored import Place, tensors_in
 from .._read.tensors import to_numpy
 from .._save.files import draft_of
 
 _ALIGNMENT = 4096  # so that a runtime can map large tensors
+_FIRST_FIELD = b"\x08"  # the tag of ir_version, with which every model starts
 
 
 def put(place: Place, values: Tensor) -> None:
@@ -36,7 +38,7 @@ def save(
     data, sources = target.with_name(f"{target.name}.data"), {path for _, path in external}
     if external:
         replaceable = sources if is_source else _data_of(target) - sources
-        while data.exists() and data.resolve() not in replaceable:  # a renamed model may name it
+        while data.exists() and (data.resolve() not in replaceable or _is_shared(data, target)):
             data = data.with_suffix(".new.data")
     contents = [(tensor, tensor.raw_data) for tensor, _ in external]
     if not (contents and data.exists()):
@@ -47,10 +49,24 @@ def save(
     interim.unlink()
 
 
-def _data_of(model: Path) -> set[Path]:
+def _is_shared(data: Path, target: Path) -> bool:
+    """Whether another model in the folder names it, as a backup under any name does."""
+    others = (path for path in target.parent.iterdir() if target not in (path, path.resolve()))
+    return any(data.resolve() in _data_of(path) for path in others)
+
+
+def _data_of(path: Path) -> set[Path]:
+    """The files that a model names. Any other file names none."""
     try:
-        return {path for _, path in load_as_stored(model)[1]}
-    except (OSError, ValueError):
+        if not path.is_file() or path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+            return set()
+        with path.open("rb") as file:
+            if file.read(1) != _FIRST_FIELD:
+                return set()
+        model = onnx.load_model_from_string(path.read_bytes())
+        entries = (entry for tensor in tensors_in(model) for entry in tensor.external_data)
+        return {(path.parent / x.value).resolve() for x in entries if x.key == "location"}
+    except (OSError, ValueError, DecodeError):
         return set()
 
 

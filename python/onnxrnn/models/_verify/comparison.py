@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._packed import storage_types_of
 from ..._torch import pytree
 from .._read.tensors import from_numpy
-from .quantised import judge
+from .quantised import flat, judge
 from .reference import Reference
 from .report import Comparison
 from .samples import Inputs
@@ -28,6 +28,8 @@ _MOST_ROUNDING = 10  # tolerances
 _LEAST_CHAOS = 1e-2
 _ENOUGH_DRAWS = 16
 _INT8_STEP = 1e-2
+_MANY_ELEMENTS = 256
+_TIPS = (1, -1, 2, -2, 5, -5, 10, -10)  # few elements need more tries to show that they can move
 
 
 def compare(
@@ -65,11 +67,18 @@ def compare(
             each = Comparison(name, shapes, largest, tolerance, problem)
             if truth:
                 shaken = (run[name] for run in _nudged_runs(reference, inputs, _INT8_STEP))
-                each = judge(each, ours, theirs, truth[name], shaken)
+                redrawn = (
+                    (reference(other)[name], (reference.in_float(other) or {})[name])
+                    for other in _nudged_inputs(inputs, _INT8_STEP)
+                )
+                each = judge(each, ours, theirs, truth[name], shaken, redrawn)
             elif not problem and not each and torch.int8 in storage:
                 each = judge(each, ours, theirs, None)
             elif each.tolerance < each.error < math.inf:
-                each = _allow_for_rounding(each, ours, theirs, [run[name] for run in runs()])
+                if traits.rounds_to_steps and _are_ties(each, ours, theirs, reference, inputs):
+                    each = replace(each, is_tie=True)
+                else:
+                    each = _allow_for_rounding(each, ours, theirs, [run[name] for run in runs()])
             comparisons.append(each)
     return comparisons
 
@@ -98,6 +107,28 @@ def _compare_random(name: str, shapes: Any, ours: Any, theirs: Any, nudged: Any)
         if 0 < _SPREADS * spread < (errors - _TOLERANCE).clamp(min=0).norm():
             problem = problem or "it is random, but much further off than ONNX Runtime's own runs"
     return Comparison(name, shapes, math.inf if problem else 0, 0, problem, is_random=True)
+
+
+def _are_ties(each: Comparison, ours: Any, theirs: Any, reference: Reference, inputs: Any) -> bool:
+    """Whether we are off no more often and no further than ONNX Runtime when near ties tip over."""
+
+    def measures(result: Any) -> Tensor:
+        is_off = _errors(result, theirs) > each.tolerance
+        gaps = (flat(result) - flat(theirs)).abs().where(is_off, 0)
+        gaps = (
+            is_off.double() if pytree.tree_leaves(ours)[0].dtype == torch.int64 else gaps
+        )  # labels
+        return torch.stack([is_off.sum(), gaps.norm(), gaps.max()])
+
+    own, most = measures(ours), torch.zeros(3, dtype=torch.float64, device="cpu")
+    for tip in _TIPS[: 2 if len(flat(ours)) >= _MANY_ELEMENTS else None]:
+        share = tip * max(_TOLERANCE, each.tolerance / 10)  # half types move values further
+        run = _as_tensors(reference.tipped(inputs, share)[each.output])
+        if not _measure(run, theirs)[2]:
+            most = most.fmax(measures(run))
+        if (own <= 2 * most).all():
+            return True
+    return False
 
 
 def _allow_for_rounding(each: Comparison, ours: Any, theirs: Any, nudged: list[Any]) -> Comparison:
@@ -193,6 +224,10 @@ def _nudged_runs(
     reference: Reference, inputs: Inputs, least_step: float
 ) -> Iterator[dict[str, Any]]:
     """ONNX Runtime's results when the inputs change in their last bit, or by `least_step`."""
+    return map(reference, _nudged_inputs(inputs, least_step))
+
+
+def _nudged_inputs(inputs: Inputs, least_step: float) -> Iterator[Inputs]:
     generator = torch.Generator().manual_seed(0)
 
     def nudge(x: Tensor) -> Tensor:
@@ -202,4 +237,4 @@ def _nudged_runs(
         return x * (1 + step * torch.randn(x.shape, generator=generator).to(x))
 
     for _ in range(_NUDGES):
-        yield reference({name: nudge(x) for name, x in inputs.items()})
+        yield {name: nudge(x) for name, x in inputs.items()}

@@ -1,6 +1,7 @@
 """Judges results that int8 products have rounded, by the norm of their errors."""
 
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,11 +21,12 @@ _LEAST_NORM = 0.05
 
 
 def judge(
-    each: Comparison, ours: Any, theirs: Any, truth: Any | None, shaken: Any = ()
+    each: Comparison, ours: Any, theirs: Any, truth: Any | None, shaken: Any = (), redrawn: Any = ()
 ) -> Comparison:
     """`truth` is the float form's result if the model is quantised. Otherwise only we are.
 
     `shaken` gives ONNX Runtime's results on inputs that differ by about as much as int8 rounds.
+    `redrawn` gives each of those with the float form's.
     """
     others = [] if truth is None else [truth, *(shaken if each.problem else ())]
     if any(_shapes(theirs) != _shapes(other) for other in others):
@@ -34,14 +36,21 @@ def judge(
     distance = _distance if _leaves(ours)[0].is_floating_point() else _share_that_differs
     least = _CHANGED_LABELS if distance is _share_that_differs else _ERROR_OF_OUR_WEIGHTS
     if truth is None:
-        error = distance(_flat(ours), _flat(theirs))
+        error = distance(flat(ours), flat(theirs))
         return replace(each, error=error, tolerance=least, is_norm=distance is _distance)
-    ours, theirs, truth = map(_flat, (ours, theirs, truth))
+    ours, theirs, truth = map(flat, (ours, theirs, truth))
     if distance is _distance:
         least = each.tolerance if len(truth) >= _ENOUGH_ELEMENTS else _ERROR_OF_FEW
     their_error = distance(theirs, truth)
-    tolerance = max(least, _SLACK * their_error if their_error < torch.inf else 0)
-    each = replace(each, error=distance(ours, truth), tolerance=tolerance, their_error=their_error)
+    error = distance(ours, truth)
+    # Where a few touchy elements make up the norm, one draw says little of the next.
+    draws = (distance(flat(a), flat(b)) for a, b in redrawn if _shapes(a) == _shapes(b))
+    tolerance = least
+    for draw in chain([their_error], draws):
+        tolerance = max(tolerance, _SLACK * draw if draw < torch.inf else 0)
+        if error <= tolerance:
+            break
+    each = replace(each, error=error, tolerance=tolerance, their_error=their_error)
     return replace(each, is_norm=distance is _distance)
 
 
@@ -71,7 +80,7 @@ def _share_that_differs(labels: Tensor, truth: Tensor) -> float:
     return (labels != truth).sum().item() / max(len(truth), 1)
 
 
-def _flat(result: Any) -> Tensor:
+def flat(result: Any) -> Tensor:
     return torch.cat([x.cpu().double().flatten() for x in _leaves(result)])
 
 

@@ -20,6 +20,7 @@ from .._read.signature import Signature
 from .._read.tensors import to_numpy
 from . import worker
 from .samples import Inputs
+from .ties import with_tipped_ties
 from .traits import Traits
 from .unsigned import with_unsigned_weights
 
@@ -50,6 +51,7 @@ class Reference:
         self.traits = traits
         self._settings = source, threads, None if as_shipped else level
         self._constants = signature.constants
+        self._tipped: dict[float, Reference] = {}
         self._start()
 
     def __call__(self, inputs: Inputs) -> dict[str, Any]:
@@ -70,6 +72,13 @@ class Reference:
         if unquantised == model:
             return None
         return Reference(unquantised, self._signature, self.traits)
+
+    def tipped(self, inputs: Inputs, share: float) -> dict[str, Any]:
+        """The outputs if each value grows by `share` just before QuantizeLinear rounds it."""
+        if share not in self._tipped:
+            model = with_tipped_ties(load_model(self._model), share)
+            self._tipped[share] = Reference(model, self._signature, self.traits)
+        return self._tipped[share](inputs)
 
     def in_this_process(self, inputs: Inputs) -> Callable[[], object]:
         """A call to time, once it has been seen not to crash."""

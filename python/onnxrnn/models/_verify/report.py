@@ -15,13 +15,14 @@ class Comparison:
     tolerance: float
     problem: str = ""  # why the values could not be compared
     is_rounding: bool = False  # over the tolerance only where ONNX Runtime is as unsteady itself
+    is_tie: bool = False  # over it only as values half way between two steps fell the other way
     is_chaotic: bool = False  # rounding moves ONNX Runtime by 1% or more, and we are no further off
     is_random: bool = False  # so only the shape, type and spread were compared
     is_norm: bool = False  # the error is a share of the result's norm, as int8 products round
     their_error: float | None = None  # for a quantised model, both are from its float form
 
     def __bool__(self) -> bool:
-        return self.error <= self.tolerance or self.is_rounding or self.is_chaotic
+        return self.error <= self.tolerance or self.is_rounding or self.is_tie or self.is_chaotic
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +52,8 @@ class Report:
             verdict = "" if each.error <= each.tolerance else f", over {each.tolerance:g}"
             if each.is_rounding:
                 verdict += " only where rounding the inputs moves ONNX Runtime about as much"
+            if each.is_tie:
+                verdict += " only as much as near ties in QuantizeLinear move ONNX Runtime"
             if each.is_chaotic:
                 verdict += ", but rounding the inputs moves ONNX Runtime as much, so it says little"
             finding = f"error {each.error:.1e}{' of the norm' * each.is_norm}{verdict}"

@@ -7,7 +7,7 @@ import torch
 from onnx import GraphProto, NodeProto
 
 from .._read.graphs import RANDOM_OPERATORS, names_read, nodes_in_order, walk
-from .._read.quantised import is_dynamically_quantised
+from .._read.quantised import is_dynamically_quantised, operators_of
 from .._read.tensors import TORCH_DTYPES
 
 
@@ -17,6 +17,7 @@ class Traits:
     half_types: dict[str, set[torch.dtype]]  # by value, those that it was computed in on the way
     has_int8_products: bool
     is_dynamically_quantised: bool
+    rounds_to_steps: bool  # as a statically quantised model does
 
     @classmethod
     def read(cls, graph: GraphProto) -> "Traits":
@@ -37,7 +38,8 @@ class Traits:
             own = own.union(*(table.get(name, ()) for table in sources for name in read))
             halves.update(dict.fromkeys(filter(None, node.output), own))
         has_int8_products = any(map(_multiplies_int8, walk(graph.node)))
-        return cls(frozenset(random), halves, has_int8_products, is_dynamically_quantised(graph))
+        quantised = is_dynamically_quantised(graph), "QuantizeLinear" in operators_of(graph)
+        return cls(frozenset(random), halves, has_int8_products, *quantised)
 
     @property
     def all_half_types(self) -> set[torch.dtype]:

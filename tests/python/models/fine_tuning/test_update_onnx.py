@@ -178,6 +178,22 @@ def test_the_data_of_a_renamed_model_stays(in_place, tmp_path, path):
     assert len(list(tmp_path.glob("*.data"))) == 2
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_data_of_a_backup_stays(in_place, tmp_path, path):
+    save_with_data(path, location="new.onnx.data")
+    (tmp_path / "backup.bak").write_bytes(path.read_bytes())
+    (tmp_path / "alias.onnx").symlink_to(path)
+    (tmp_path / "no model").write_bytes(b"\x08\xff")
+    before, source = (tmp_path / "new.onnx.data").read_bytes(), path
+    if not in_place:
+        save_with_data(source := tmp_path / "old.onnx", location="w.bin")
+    for _ in range(3):
+        onnxrnn.update_onnx(source, module := tuned(source), path)
+    assert_agrees(path, module, X)
+    assert (tmp_path / "new.onnx.data").read_bytes() == before
+    assert len(list(tmp_path.glob("*.data"))) == 2
+
+
 def test_a_link_is_replaced_and_permissions_stay(tmp_path, path):
     onnx.save(linear(), blob := tmp_path / "blob")
     blob.chmod(0o600)

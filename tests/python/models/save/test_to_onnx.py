@@ -8,6 +8,7 @@ from torch.export import Dim
 
 import onnxrnn
 from support.exporting import recurrent_nodes, run_exported
+from support.forms import expected_outputs
 from support.onnx_models import run_ort
 from support.shared_data import (
     REPOSITORY,
@@ -144,3 +145,24 @@ def test_bad_arguments_are_named(tmp_path):
     ]:
         with pytest.raises(error, match=message):
             onnxrnn.to_onnx(*arguments)
+
+
+class Backwards(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = torch.nn.GRU(3, 4)
+        self.unused = torch.nn.GRU(3, 4)
+        self.unused.forward = abs  # so `accelerate` would warn
+
+    def forward(self, x):
+        y = self.gru(x)[0]
+        return y.gather(0, torch.arange(x.size(0) - 1, -1, -1)[:, None, None].expand_as(y))
+
+
+@pytest.mark.filterwarnings("error:onnxrnn")
+def test_torchs_own_layer_keeps_a_size_free(tmp_path):
+    model, x, path = Backwards(), torch.rand(9, 2, 3), tmp_path / "model.onnx"
+    onnxrnn.to_onnx(model, (x[:5],), path, ({0: Dim("T")},))
+    assert type(model.gru) is torch.nn.GRU
+    (y,) = expected_outputs(onnx.load(path), [x.numpy()])
+    torch.testing.assert_close(y, model(x))

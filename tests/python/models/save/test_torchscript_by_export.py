@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 
 import onnxrnn
-from support.forms import floats, tensors
+from support.forms import floats, parse, tensors
 from support.marks import needs_torchscript
 
 
@@ -73,3 +73,24 @@ def test_says_when_torch_has_no_torchscript(monkeypatch):
     monkeypatch.delattr(torch.jit, "script", raising=False)
     with pytest.raises(RuntimeError, match=r"has no TorchScript.*torch\.export"):
         onnxrnn.to_torchscript(nn.ReLU(), (torch.ones(1),))
+
+
+class Unscriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        text = """(float[2] x, bool flag) => (y) { y = If(flag) <
+            then_branch = a() => (float[2] p) { p = Neg(x) },
+            else_branch = b() => (float[2] q) { q = Abs(x) }> }"""
+        self.converted = onnxrnn.convert(parse(text))
+
+    def forward(self, x, flag):
+        return (lambda y: y + 1)(self.converted(x, flag))
+
+
+@needs_torchscript
+def test_a_failure_shows_its_first_cause():
+    module, flag = Unscriptable(), torch.tensor(True)
+    with pytest.raises(RuntimeError, match=r"(?s)as it is: Lambda.*fails too: .*cond"):
+        onnxrnn.to_torchscript(module, (torch.ones(2), flag))
+    with pytest.raises(ValueError, match=r"^input x must have shape \[2\]"):
+        onnxrnn.to_torchscript(module.converted, (torch.ones(3), flag))

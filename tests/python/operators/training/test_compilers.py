@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import onnxrnn
 from support.cases import ONE_FOR_EACH_OP, each_trainable_op, make_case
 from support.gradients import assert_near, expected_gradients, gradients_of
 
@@ -115,3 +116,13 @@ def test_an_aotinductor_package_loads_and_runs(tmp_path):
     for size in SIZES:
         case, data = layer.example(*size)
         assert_near(package(data), case.run(torch.float64))
+
+
+def test_compiled_autograd_tells_lists_of_attributes_apart():
+    X, W, R = torch.randn(1, 2, 3), torch.randn(1, 4, 3, requires_grad=True), torch.randn(1, 4, 4)
+    for alphas, betas, slope in [([0.25], [0.5], 0.25), ([0.75], [0.5], 0.75), ([], [], 1.0)]:
+        lists = {"activation_alpha": alphas, "activation_beta": betas}
+        loss, W.grad = onnxrnn.rnn(X, W, R, activations=["Affine"], **lists)[0].sum(), None
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+        torch.testing.assert_close(W.grad, slope * X.sum(1).expand(1, 4, 3))

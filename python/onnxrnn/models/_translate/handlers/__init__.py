@@ -18,6 +18,7 @@ from . import (  # noqa: F401  each module registers its handlers
     resize,
     sampling,
     sequences,
+    stand_ins,
     windows,
 )
 from .registry import AFTER_USERS, HANDLERS
