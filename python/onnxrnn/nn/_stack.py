@@ -63,13 +63,15 @@ class Stack(Forward, torch.nn.RNNBase):
         return super().forward(input, hx) if belongs_to_torch(input) else None
 
     def _weights_of_layer(self, layer: int) -> tuple[Weights, ReverseWeights]:
-        count = len(self._flat_weights_names) // self.num_layers
+        # From the settings, as in torch: a model may lower num_layers to run its first layers only.
+        each = (4 if self.bias else 2) + (1 if self.proj_size > 0 else 0)
+        count = 2 * each if self.bidirectional else each
         if not is_scripting():
             own = _listed_weights(self, layer * count, count)
         else:
             own = self._flat_weights[layer * count : (layer + 1) * count]
         if self.bidirectional:
-            return self._as_operands(own[: count // 2]), self._as_operands(own[count // 2 :])
+            return self._as_operands(own[:each]), self._as_operands(own[each:])
         absent: ReverseWeights = (None, None, None, None, None)
         return self._as_operands(own), absent
 

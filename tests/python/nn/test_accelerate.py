@@ -219,6 +219,14 @@ def test_weights_put_into_torchs_own_list_take_effect_as_they_do_there():
     assert_same(*(layer(X.double()) for layer in layers), torch.float64)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch raises without oneDNN")
+def test_a_stack_that_was_cut_to_its_first_layer():
+    layer = torch.nn.LSTM(5, 4, 2, bidirectional=True)
+    layer.num_layers = 1
+    expected = layer(X)
+    assert_same(onnxrnn.accelerate(layer)(X), expected)
+
+
 def test_vmap_on_a_gpu_does_not_take_torchs_call():
     with FakeTensorMode(), torch.device("cuda"), torch.no_grad(), cudnn.flags(enabled=False):
         assert torch.vmap(onnxrnn.nn.GRU(2, 3))(torch.empty(4, 5, 1, 2))[0].shape == (4, 5, 1, 3)
