@@ -16,7 +16,9 @@ from onnxrnn._torch.capture import is_compiling
 from onnxrnn._torch.modules import own_parameters
 from onnxrnn.nn._classes import put_in_front
 
-_WEIGHT = re.compile(r"(weight|bias)(_(ih|hh|hr)(_l\d+)?(_reverse)?)?")
+_WEIGHT = re.compile(r"(weight|bias)(_(ih|hh|hr)(_l\d+)?(_reverse)?)?|_flat_weights")
+# In a state dict, also what pruning, a norm or a parametrization computes a weight from.
+_KEY = re.compile(rf"({_WEIGHT.pattern})(_(orig|mask|g|u|v))?|parametrizations\..*")
 _REMEDY = "Do that on the original, and freeze it again."
 
 
@@ -68,6 +70,11 @@ class Sealed(nn.Module):
         given = {
             name: state.pop(prefix + name) for name in self._lost_weights if prefix + name in state
         }
+        if any(_KEY.fullmatch(key, len(prefix)) for key in state if key.startswith(prefix)):
+            raise RuntimeError(
+                f"the state dict holds weights that {prefix[:-1] or 'the layer'} cannot pack. Load "
+                "it into the original module, and freeze that again."
+            )
         if given and (missing := [name for name in self._lost_weights if name not in given]):
             raise RuntimeError(
                 f"the state dict must hold all the weights of a packed layer or none, but it has "
@@ -76,11 +83,6 @@ class Sealed(nn.Module):
         if given:
             floats = {name: x.detach().to("cpu", torch.float32) for name, x in given.items()}
             state.update({prefix + key: x for key, x in self._packed_state(floats).items()})
-        elif any(_WEIGHT.fullmatch(key, len(prefix)) for key in state if key.startswith(prefix)):
-            raise RuntimeError(
-                f"the state dict holds weights that {prefix[:-1] or 'the layer'} cannot pack. Load "
-                "it into the original module, and freeze that again."
-            )
         super()._load_from_state_dict(state, prefix, *others)
 
 
@@ -88,6 +90,9 @@ def seal(layer: nn.Module, front: type, weights: list[str], is_part: bool) -> No
     """Drops the layer's `weights`. The caller has given it the packed bytes."""
     for name in weights:
         del own_parameters(layer)[name]
+    # functional_call and register_parameter would fill an absent bias's slot, past __setattr__.
+    for name in [name for name, x in own_parameters(layer).items() if x is None]:
+        vars(layer)[name] = own_parameters(layer).pop(name)
     put_in_front(layer, front)
     vars(layer).update(_lost_weights=tuple(weights), _is_part_of_model=is_part)
 

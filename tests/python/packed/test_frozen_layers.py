@@ -6,11 +6,13 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import onnxrnn
 from onnxrnn._packed import storage_type_of
 from support.comparison import assert_same
 from support.forms import compiled, expected_outputs, floats, parse
+from support.marks import needs_torchscript
 
 
 class Named(nn.LSTM):
@@ -59,6 +61,31 @@ def test_the_originals_state_dict_takes_effect(kind):
     assert_same(frozen(X), other(X))
 
 
+@pytest.mark.parametrize("wrap", [parametrizations.weight_norm, prune.identity])
+def test_a_state_dict_with_computed_weights_is_refused(wrap):
+    layer = wrap(nn.Linear(8, 6, bias=False), "weight")
+    with pytest.raises(RuntimeError, match="Load it into the original module"):
+        onnxrnn.freeze(layer).load_state_dict(layer.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("convolution", "bias"), ("rnn cell", "bias_ih")])
+def test_an_absent_bias_cannot_be_supplied(kind, name):
+    frozen, bias = onnxrnn.freeze(LAYERS[kind]()), nn.Parameter(torch.ones(6))
+    with pytest.raises(AttributeError, match=f"{name} cannot be set"):
+        torch.func.functional_call(frozen, {name: bias}, (X,))
+    with pytest.raises(KeyError, match="already exists"):
+        frozen.register_parameter(name, bias)
+    assert getattr(frozen, name) is None
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("error:cannot copy")
+def test_a_part_of_a_frozen_model_can_be_saved():
+    layer = LAYERS["convolution"]()
+    part = onnxrnn.freeze(nn.Sequential(layer))[0]
+    assert_same(onnxrnn.to_torchscript(part, (X,))(X), layer(X))
+
+
 @each_layer
 def test_no_use_of_a_weight_goes_unnoticed(kind):
     layer = LAYERS[kind]()
@@ -92,6 +119,7 @@ def test_a_part_of_a_frozen_model_is_a_module_like_any_other(kind):
         ("convolution", "bias", nn.Parameter(torch.ones(6))),
         ("transposed", "output_padding", (0,)),
         ("lstm", "num_layers", 1),
+        ("lstm", "_flat_weights", []),
         ("rnn", "mode", "RNN_TANH"),
         ("rnn cell", "nonlinearity", "relu"),
     ],

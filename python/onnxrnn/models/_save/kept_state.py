@@ -72,7 +72,7 @@ def _is_stateless(module: nn.Module) -> bool:
 
 def _scratch_copy(module: nn.Module) -> nn.Module:
     """It shares the trained parameters, which a call does not write."""
-    shared = {id(each): each for each in module.parameters() if each.requires_grad}
+    shared = {id(each): each for _, each in module.named_parameters() if each.requires_grad}
     return copy.deepcopy(module, memo_for(module) | shared)
 
 
