@@ -159,11 +159,9 @@ class WithOwnForward(nn.LSTM):
         return super().forward(x.relu())
 
 
+@pytest.mark.filterwarnings("error:onnxrnn.accelerate")  # which the user did not call
 def test_a_projection_that_stays_torchs_is_refused(tmp_path):
-    with (
-        pytest.warns(UserWarning, match="own forward"),
-        pytest.raises(NotImplementedError, match="torch's own LSTM with a proj_size"),
-    ):
+    with pytest.raises(NotImplementedError, match="torch's own LSTM with a proj_size"):
         export("to_onnx", WithOwnForward(I, H, proj_size=2), [torch.randn(4, 2, I)], tmp_path)
 
 

@@ -29,6 +29,11 @@ def test_the_input_is_named(module, capsys):
     assert not capsys.readouterr().err
 
 
+def test_to_onnx_names_it_too(module, tmp_path):
+    with pytest.raises(TypeError, match=r"^input i must have dtype torch.int64, got torch.float32"):
+        onnxrnn.to_onnx(module, (X, INDEX.float()), tmp_path / "model.onnx")
+
+
 def test_the_expected_dtype_follows_the_module(module):
     with pytest.raises(
         TypeError, match=r"input x must have dtype torch.float16, got torch.float32"

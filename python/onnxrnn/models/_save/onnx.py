@@ -22,7 +22,7 @@ from .._read.outputs import read_names
 from .._read.signature import source_of
 from .arguments import read_arguments
 from .files import draft_of, writable
-from .kept_state import refuse_kept_state
+from .kept_state import refuse_kept_state, run_a_copy
 from .program import export_loosely, sizes_fixed_at_one, squeezed_free_sizes
 
 _OPSET = 18  # the exporter's own, so that nothing is converted
@@ -86,10 +86,14 @@ def to_onnx(
     with in_eval_mode(module):
         refuse_kept_state(module, inputs, buffers_carry=False)
         exportable = _with_own_layers(module, dynamic_shapes is not None)
-        if dynamic_shapes is None:
-            program = FreeAxes(module, inputs).export(export)
-        else:
-            program = export(dynamic_shapes)
+        try:
+            if dynamic_shapes is None:
+                program = FreeAxes(module, inputs).export(export)
+            else:
+                program = export(dynamic_shapes)
+        except Exception:
+            run_a_copy(module, inputs)  # if the examples are at fault, the module says so best
+            raise
     name_ports(program.model, given, [source.get("input_names"), source.get("output_names")])
     with draft_of(target) as draft:
         program.save(draft, external_data=False)
