@@ -283,8 +283,9 @@ def _naming(node: NodeProto, error: Exception) -> str:
 
 
 def _read_constant(op: Operation) -> tuple[Tensor, Place]:
-    (name,) = (attribute.name for attribute in op.node.attribute)
-    value = op.attribute(name)
+    if len(names := [attribute.name for attribute in op.node.attribute]) != 1:
+        raise ValueError(f"expected one attribute, got {names!a}")
+    value = op.attribute(name := names[0])
     if name == "value":
         return from_proto(value), value
     if name == "sparse_value":

@@ -111,6 +111,11 @@ def test_newer_forms_agree_with_onnxs_reference(opset, node, arrays, fed):
     torch.testing.assert_close(module(*tensors(arrays[:fed])), expected, equal_nan=True)
 
 
+def test_a_constants_second_attribute_is_named():
+    with pytest.raises(ValueError, match=r"expected one attribute, got \['value_float', 'by'\]"):
+        onnxrnn.convert(model_of("c = Constant<value_float = 1.0, by = 2>() y = Add(x, c)"))
+
+
 def test_indices_that_address_no_axis_are_refused():
     text = "(float[3] x, float[1, 3] u) => (y) { y = ScatterND(x, i, u) }"
     with pytest.raises(NotImplementedError, match="last size of indices must be at least 1"):
