@@ -58,13 +58,17 @@ add_library(onnxrnn_feedforward STATIC csrc/feedforward/form.cpp csrc/feedforwar
             csrc/feedforward/run.cpp)
 target_link_libraries(onnxrnn_feedforward PUBLIC onnxrnn_cpu)
 
+add_library(onnxrnn_program STATIC csrc/program/format.cpp csrc/program/reader.cpp
+            csrc/program/run.cpp)
+target_link_libraries(onnxrnn_program PUBLIC onnxrnn_feedforward)
+
 # Compiles the kernels into `target`, in the namespace `name`, with the remaining arguments as flags.
 # They are always optimised: a standard function left out of line could be the copy that the linker
 # keeps for every instruction set.
 function(onnxrnn_add_kernels target name vector_bytes)
   set(sources cpu/kernels/int8.cpp)
   if(NOT name STREQUAL "dot_product")  # which adds only to the integer instructions
-    list(APPEND sources cpu/kernel_set.cpp cpu/kernels/windows.cpp)
+    list(APPEND sources cpu/kernel_set.cpp cpu/kernels/arrays.cpp cpu/kernels/windows.cpp)
   endif()
   list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/csrc/)
   add_library(onnxrnn_${name} OBJECT ${sources})

@@ -22,9 +22,9 @@ add_library(onnxrnn SHARED
   csrc/ops/autocast.cpp csrc/ops/autograd.cpp csrc/ops/call.cpp csrc/ops/composite.cpp
   csrc/ops/definitions.cpp csrc/ops/feedforward.cpp csrc/ops/functorch.cpp csrc/ops/fused.cpp
   csrc/ops/inference_lstm.cpp csrc/ops/lengths.cpp csrc/ops/library.cpp csrc/ops/machine.cpp
-  csrc/ops/meta.cpp csrc/ops/packed.cpp csrc/ops/route.cpp
+  csrc/ops/meta.cpp csrc/ops/packed.cpp csrc/ops/program.cpp csrc/ops/route.cpp
   csrc/portable/aten_route.cpp csrc/portable/cells.cpp csrc/portable/steps.cpp)
-target_link_libraries(onnxrnn PRIVATE onnxrnn_feedforward onnxrnn::torch)
+target_link_libraries(onnxrnn PRIVATE onnxrnn_program onnxrnn::torch)
 # Wheels date their files alike, so another torch must change the command to cause a rebuild.
 target_compile_definitions(onnxrnn PRIVATE ONNXRNN_TORCH_VERSION="${ONNXRNN_TORCH_VERSION}")
 get_filename_component(torch_include "${ONNXRNN_TORCH_INCLUDE}" ABSOLUTE)  # no trailing slash

@@ -303,7 +303,7 @@ Dealt deal(std::span<const Row> rows, int group, int groups, Scratch& scratch) {
 
 template <class SomeJob>
 void forward_as(const Problem& problem, const Machine& machine, int64_t lanes) {
-  Scratch scratch;
+  Scratch scratch(machine.workspace);
   const Schedule schedule(problem, scratch);
   const Sharing sharing = share_forward(problem, schedule.real_steps, lanes, machine.threads);
   Interruption interruption(is_long(problem, schedule.real_steps) ? machine.check : nullptr);

@@ -49,6 +49,7 @@ constexpr Kernels<T> kernels() noexcept {
 
 extern const WindowKernels kWindows;
 extern const Int8Kernels kInt8;
+extern const ArrayKernels kArrays;
 
 extern constinit const KernelSet kKernels{
     ONNXRNN_ISA_NAME,
@@ -57,6 +58,7 @@ extern constinit const KernelSet kKernels{
     {tiny_kernels<RnnCell>(), tiny_kernels<GruCell>(), tiny_kernels<GruLinearBeforeResetCell>(),
      tiny_kernels<LstmCell<false>>()},
     &kWindows,
-    &kInt8};
+    &kInt8,
+    &kArrays};
 
 }  // namespace onnxrnn::cpu::ONNXRNN_ISA

@@ -9,12 +9,15 @@
 
 namespace onnxrnn::cpu {
 
+class Workspace;
+
 struct Machine {
   const KernelSet* kernels;
   int threads;
   // Calls work(0) to work(count - 1), each once, on as many or as few threads as it likes.
   void (*run)(int count, const std::function<void(int)>& work);
   InterruptCheck check = nullptr;
+  Workspace* workspace = nullptr;  // in place of the calling thread's pages
 };
 
 }  // namespace onnxrnn::cpu

@@ -59,21 +59,6 @@ PackedSections sections_of(const CellSpec& spec, const Sizes<int64_t>& sizes, El
   return sections;
 }
 
-// Fletcher's sums over 32-bit words, which leave room for carries. The header's own is left out.
-uint64_t checksum_of(std::span<const std::byte> bytes) {
-  uint64_t sum = 0;
-  uint64_t sum_of_sums = 0;
-  for (const auto part : {bytes.first(offsetof(Header, checksum)), bytes.subspan(sizeof(Header))}) {
-    for (size_t offset = 0; offset < part.size(); offset += sizeof(uint32_t)) {
-      uint32_t word = 0;
-      std::memcpy(&word, &part[offset], sizeof(word));
-      sum += word;
-      sum_of_sums += sum;
-    }
-  }
-  return sum ^ std::rotl(sum_of_sums, 32);
-}
-
 Header header_of(std::span<const std::byte> bytes) {
   Header header{};
   if (bytes.size() >= sizeof(header)) std::memcpy(&header, bytes.data(), sizeof(header));
@@ -226,6 +211,21 @@ PackedLayer read_packed(std::span<const std::byte> bytes, const KernelSet& kerne
   packed.body = bytes.data() + sizeof(header);
   check_packed_size(bytes, kPackedHeaderBytes + layer.directions() * packed.sections.bytes);
   return packed;
+}
+
+// Fletcher's sums over 32-bit words, which leave room for carries. The header's own is left out.
+uint64_t checksum_of(std::span<const std::byte> bytes) {
+  uint64_t sum = 0;
+  uint64_t sum_of_sums = 0;
+  for (const auto part : {bytes.first(offsetof(Header, checksum)), bytes.subspan(sizeof(Header))}) {
+    for (size_t offset = 0; offset < part.size(); offset += sizeof(uint32_t)) {
+      uint32_t word = 0;
+      std::memcpy(&word, &part[offset], sizeof(word));
+      sum += word;
+      sum_of_sums += sum;
+    }
+  }
+  return sum ^ std::rotl(sum_of_sums, 32);
 }
 
 void seal_packed(std::span<std::byte> target) {

@@ -53,6 +53,8 @@ PackedLayer read_packed(std::span<const std::byte> bytes, const KernelSet& kerne
 // checksum.
 inline constexpr int64_t kPackedKindOffset = 12;
 inline constexpr int64_t kPackedHeaderBytes = 128;
+// Of a header and whole words. Step programs share it too.
+uint64_t checksum_of(std::span<const std::byte> bytes);
 // Writes the name, the version and the checksum.
 void seal_packed(std::span<std::byte> target);
 // These throw ArgumentError.

@@ -85,9 +85,45 @@ void prefer_huge_pages(void* data, size_t bytes) {
   if (bytes >= kMappedAlone) advise_huge_pages(data, bytes);
 }
 
-Scratch::Scratch() : slabs_(std::move(thread_slabs())) {}
+void Workspace::Release::operator()(std::byte* bytes) const {
+  ::operator delete(bytes, std::align_val_t{kCacheLine});
+}
+
+Workspace::Block Workspace::allocate(size_t bytes) {
+  return Block(static_cast<std::byte*>(::operator new(bytes, std::align_val_t{kCacheLine})));
+}
+
+void Workspace::grow() {
+  if (!kPooled || used_ > 0 || most_used_ <= size_) return;
+  block_ = allocate(most_used_);
+  size_ = most_used_;
+}
+
+void* Workspace::take(size_t bytes) {
+  const size_t start = used_;
+  used_ += round_up(std::max<int64_t>(static_cast<int64_t>(bytes), 1), kCacheLine);
+  if (used_ <= size_) return block_.get() + start;
+  void* const extra = extras_.emplace_back(allocate(bytes)).get();
+  if (used_ <= most_kept_) most_used_ = std::max(most_used_, used_);
+  return extra;
+}
+
+Scratch::Scratch(Workspace* workspace) : workspace_(workspace) {
+  if (workspace == nullptr) {
+    slabs_ = std::move(thread_slabs());
+    return;
+  }
+  workspace->grow();
+  used_before_ = workspace->used_;
+  extras_before_ = workspace->extras_.size();
+}
 
 Scratch::~Scratch() {
+  if (workspace_ != nullptr) {
+    workspace_->used_ = used_before_;
+    while (workspace_->extras_.size() > extras_before_) workspace_->extras_.pop_back();
+    return;
+  }
   if (!kPooled || total_size(slabs_) > kMaxKeptScratch) return;
   for (Slab& slab : slabs_) slab.used = 0;
   thread_slabs() = std::move(slabs_);
@@ -103,6 +139,7 @@ void* Scratch::take_bytes(size_t bytes, std::initializer_list<int64_t> extents) 
       throw std::bad_alloc();
     }
   }
+  if (workspace_ != nullptr) return workspace_->take(bytes);
   if (!kPooled) return slabs_.emplace_back(bytes).start;
 
   bytes = round_up(std::max<int64_t>(static_cast<int64_t>(bytes), 1), kCacheLine);

@@ -279,7 +279,7 @@ void run(const Layer& layer, Images<const float> x, const Images<float>& y,
          const cpu::Machine& machine, bool last_first) {
   if (positions_of(y.sizes) == 0) return;
   const Form& form = layer.form;
-  cpu::Scratch scratch;
+  cpu::Scratch scratch(machine.workspace);
   if (x.channel != 1 && (layer.layout.channels > 1 || form.is_depthwise())) {
     x = with_channels_last(x, form.inputs, machine, scratch);
   }

@@ -179,9 +179,13 @@ std::string check_packed(const Tensor& packed) {
 
 }  // namespace
 
+bool is_byte_vector(const Tensor& tensor) {
+  return tensor.defined() && tensor.scalar_type() == at::kByte && is_dense(tensor) &&
+         has_memory(tensor) && tensor.dim() == 1 && tensor.is_contiguous() && tensor.is_cpu();
+}
+
 PackedBytes::PackedBytes(const Tensor& packed) : packed_(packed) {
-  if (!packed.defined() || packed.scalar_type() != at::kByte || !is_dense(packed) ||
-      !has_memory(packed) || packed.dim() != 1 || !packed.is_contiguous() || !packed.is_cpu()) {
+  if (!is_byte_vector(packed)) {
     reject(
         "packed must be a contiguous uint8 vector on the CPU, from onnxrnn.prepack or "
         "onnxrnn.freeze, got a ",

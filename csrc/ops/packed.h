@@ -30,6 +30,9 @@ inline void hand_over(at::Tensor result, at::Tensor** handle) {
   *handle = std::make_unique<at::Tensor>(std::move(result)).release();
 }
 
+// Whether it is contiguous uint8, in real memory on the CPU.
+bool is_byte_vector(const at::Tensor& tensor);
+
 // The bytes of the argument `packed`. Throws ArgumentError.
 class PackedBytes {
  public:

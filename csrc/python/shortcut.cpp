@@ -32,10 +32,28 @@ bool push_plain(torch::jit::Stack& stack, PyObject* value, const c10::Type& type
       numbers.push_back(number.cast<int64_t>());
     }
     stack.emplace_back(std::move(numbers));
+  } else if (type == *c10::ListType::ofTensors() && PyTuple_CheckExact(value)) {
+    c10::List<at::Tensor> tensors;
+    tensors.reserve(PyTuple_GET_SIZE(value));
+    for (const py::handle tensor : py::reinterpret_borrow<py::tuple>(value)) {
+      if (!THPVariable_CheckExact(tensor.ptr())) return false;
+      tensors.push_back(THPVariable_Unpack(tensor.ptr()));
+    }
+    stack.emplace_back(std::move(tensors));
   } else {
     return false;
   }
   return true;
+}
+
+py::tuple to_python(c10::ArrayRef<c10::IValue> values) {
+  py::tuple results(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    PyObject* const result = THPVariable_Wrap(values[i].toTensor());
+    if (result == nullptr) throw py::error_already_set();
+    PyTuple_SET_ITEM(results.ptr(), i, result);
+  }
+  return results;
 }
 
 py::object call(const c10::OperatorHandle& op, const py::object& overload, const py::args& values) {
@@ -52,13 +70,9 @@ py::object call(const c10::OperatorHandle& op, const py::object& overload, const
     const py::gil_scoped_release released;
     op.callBoxed(stack);
   }
-  py::tuple results(stack.size());
-  for (size_t i = 0; i < stack.size(); ++i) {
-    PyObject* const result = THPVariable_Wrap(std::move(stack[i]).toTensor());
-    if (result == nullptr) throw py::error_already_set();
-    PyTuple_SET_ITEM(results.ptr(), i, result);
-  }
-  return stack.size() == 1 ? py::object(results[0]) : std::move(results);
+  if (stack[0].isList()) return to_python(stack[0].toListRef());
+  const py::tuple results = to_python(stack);
+  return stack.size() == 1 ? py::object(results[0]) : py::object(results);
   END_HANDLE_TH_ERRORS_PYBIND
 }
 

@@ -25,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from onnxrnn.models import (
         convert,
         freeze,
+        fuse,
         infer_shapes,
         over_time,
         to_aoti,
@@ -40,6 +41,7 @@ __all__ = [
     "build_info",
     "convert",
     "freeze",
+    "fuse",
     "gru",
     "infer_shapes",
     "library_path",

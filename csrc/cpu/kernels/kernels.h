@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/layer.h"
+#include "cpu/kernels/arrays.h"
 #include "cpu/kernels/cell_spec.h"
 #include "cpu/kernels/windows.h"
 
@@ -244,6 +245,7 @@ struct KernelSet {
   std::array<TinyKernels, 4> tiny;  // for the first four of CellKind
   const WindowKernels* windows;
   const Int8Kernels* int8;
+  const ArrayKernels* arrays;
 
   auto stored_product(ElementType type) const {
     return type == ElementType::Int8 ? int8->multiply

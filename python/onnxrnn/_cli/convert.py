@@ -12,7 +12,7 @@ from .._process.quiet import ignoring_torchscripts_warnings
 from ..models import to_aoti, to_torchscript
 from ..models._load import load
 from ..models._save.aoti import require_compiler
-from ..models._save.files import draft_of, write_archive
+from .._process.files import draft_of, write_archive
 from ..models._save.program import accepts, export_most_general
 from ..models._save.torchscript import require_torchscript
 from ..models._verify.comparison import compare

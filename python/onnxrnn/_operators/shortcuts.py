@@ -25,6 +25,7 @@ def _shortcut(name: str) -> Callable[..., Any]:
 packed_lstm = _shortcut("_packed_lstm")
 packed_rnn = _shortcut("_packed_rnn")
 packed_feedforward = _shortcut("_packed_feedforward")
+run_program = _shortcut("_run_program")
 nn_lstm = _shortcut("nn_lstm")
 nn_gru = _shortcut("nn_gru")
 nn_rnn = _shortcut("nn_rnn")

@@ -1,11 +1,12 @@
 """Operators' classes and schemas, for which torch has no public names."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 
 Operator = torch._ops.OpOverloadPacket | torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator  # such as torch.cond's
@@ -20,6 +21,33 @@ def by_name(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> di
     """The arguments that a call gives."""
     names = (each.name for each in parameters_of(overload))
     return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+
+def written_by(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that a call writes to, with those in lists one by one."""
+    if not overload._schema.is_mutable:
+        return []
+    given = by_name(overload, args, kwargs)
+    names = (x.name for x in parameters_of(overload) if x.alias_info and x.alias_info.is_write)
+    values = (given[name] for name in names if given.get(name) is not None)
+    return [x for each in values for x in (each if type(each) in (list, tuple) else [each])]
+
+
+def decomposition_of(overload: Any) -> Callable[..., Any] | None:
+    """The operator in terms of others, as torch's compilers have it."""
+    keys = torch._C.DispatchKey
+    if formula := decomposition_table.get(overload):
+        return formula
+    if overload.namespace == "prims":
+        return below_modes(overload)
+    if torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), keys.CompositeImplicitAutograd):
+        return functools.partial(overload._op_dk, keys.CompositeImplicitAutograd)
+    return None
+
+
+def below_modes(overload: Any) -> Callable[..., Any]:
+    """The operator's own kernel for any device. A dispatch mode sees only what that calls."""
+    return functools.partial(overload._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
 
 
 @functools.cache

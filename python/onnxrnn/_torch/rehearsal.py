@@ -4,7 +4,9 @@ A dispatch mode is the one way to see them, and to keep a single thread from tor
 """
 
 import functools
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -15,6 +17,7 @@ from . import pytree
 from .operators import by_name, parameters_of
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_LIBRARIES = tuple(f"{each}/" for each in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 
 
 class Step(NamedTuple):
@@ -33,17 +36,16 @@ def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
-class Rehearsal(TorchDispatchMode):
-    """Within it, this thread draws the same random numbers each time, and none of the process's.
+def place_of_users_code() -> tuple[str, int, str]:
+    """The file, line and function of the nearest caller outside torch and us. For messages only."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname
 
-    Compiled code, `torch.cond`'s branches and the few operators that take no generator escape it.
-    """
 
+class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._generators: dict[torch.device, torch.Generator] = {}
 
     # The base class also sets flags for the whole process, which two threads can leave set.
     def __enter__(self) -> Self:
@@ -60,6 +62,28 @@ class Rehearsal(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or torch.cond, which compiles its branches, would refuse to run
+
+
+class Interceptor(_Mode):
+    """Within it, `handler(op, args, kwargs)` takes each of this thread's operators."""
+
+    def __init__(self, handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(op, args, kwargs or {})
+
+
+class Rehearsal(_Mode):
+    """Within it, this thread draws the same random numbers each time, and none of the process's.
+
+    Compiled code, `torch.cond`'s branches and the few operators that take no generator escape it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generators: dict[torch.device, torch.Generator] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_random(op):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._convert import convert
     from ._freeze import freeze
+    from ._fuse import fuse
     from ._over_time import over_time
     from ._save.aoti import to_aoti
     from ._save.onnx import to_onnx
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "convert",
     "freeze",
+    "fuse",
     "infer_shapes",
     "over_time",
     "to_aoti",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "convert": "._convert",
     "freeze": "._freeze",
+    "fuse": "._fuse",
     "infer_shapes": "._shapes",
     "over_time": "._over_time",
     "to_aoti": "._save.aoti",

@@ -11,20 +11,22 @@ import torch
 from ..._process.quiet import ignoring_torchscripts_warnings
 from ..._torch.scripting import has_torchscript
 from .package import MANIFEST, Package, read_manifest
+from ..._program.format import MAGIC
+from ..._program.module import load_fused
 
-_EXPECTED = "path must be TorchScript, an exported program or a package from onnxrnn.to_aoti"
+_EXPECTED = "path must be TorchScript, an exported program, or a file from onnxrnn.fuse or to_aoti"
 
 
 def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
-    """Load a saved model. These files hold code, so load only those that you trust.
+    """Load a saved model. All but a fused one hold code, so load only those that you trust.
 
     Args:
-        path: TorchScript, an exported program, or an AOTInductor package from `to_aoti`. Its
-            content tells which, not its name.
+        path: A fused module's file, TorchScript, an exported program, or an AOTInductor package
+            from `to_aoti`. Its content tells which, not its name.
 
     Returns:
-        A `ScriptModule`, the program's module, or a function that checks its inputs and runs the
-        package.
+        The fused module, a `ScriptModule`, the program's module, or a function that checks its
+        inputs and runs the package.
 
     Raises:
         ValueError: The file is damaged, or none of these.
@@ -32,6 +34,9 @@ def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path, got {type(path).__name__}")
+    with Path(path).open("rb") as file:
+        if file.read(len(MAGIC)) == MAGIC:
+            return load_fused(Path(path))
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name.partition("/")[2]: name for name in archive.namelist()}

@@ -24,7 +24,7 @@ from ..._torch.rehearsal import Rehearsal
 from .._freeze import frozen_copy
 from .._load import package
 from .arguments import read_arguments
-from .files import draft_of, writable
+from ..._process.files import draft_of, writable
 from .kept_state import refuse_kept_state
 from .program import export_loosely, squeezed_free_sizes
 

@@ -36,7 +36,7 @@ def refuse_kept_state(module: nn.Module, inputs: tuple[Any, ...], buffers_carry:
     is_random = not _same(expected, _run(twin, inputs))  # in a way that a rehearsal cannot repeat
     for _ in range(_MOST_CALLS):
         try:
-            _run(used, pytree.tree_map_only(Tensor, _disturbed, inputs))
+            _run(used, pytree.tree_map_only(Tensor, disturbed, inputs))
         except Exception:  # other values need not be valid
             _run(used, inputs)
         if buffers_carry:
@@ -50,7 +50,7 @@ def refuse_kept_state(module: nn.Module, inputs: tuple[Any, ...], buffers_carry:
         if not _same(expected, _run(used, inputs)):
             raise RuntimeError(
                 f"the module keeps state in {repr(changed[0]) if changed else 'an attribute'} from "
-                "one call to the next, and the export would start from the same state each time. "
+                "one call to the next, and this form of it would start from the same state each time. "
                 "Take the state as an argument, and return the new one."
             )
         if not changed:
@@ -76,7 +76,7 @@ def _scratch_copy(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module, memo_for(module) | shared)
 
 
-def _disturbed(x: Tensor) -> Tensor:
+def disturbed(x: Tensor) -> Tensor:
     if not x.is_floating_point():
         return x
     return x + torch.rand(x.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(x)

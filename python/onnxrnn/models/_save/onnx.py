@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from ..._export import onnx_translation_table
 from ..._export.graph import NoOnnxNodeError
+from ..._process.files import draft_of, writable
 from ..._process.quiet import ignoring_warnings
 from ...nn._accelerate import accelerate
 from ...nn._tools import Replacement
@@ -21,7 +22,6 @@ from .._read.metadata import as_addendum
 from .._read.outputs import read_names
 from .._read.signature import source_of
 from .arguments import read_arguments
-from .files import draft_of, writable
 from .kept_state import refuse_kept_state, run_a_copy
 from .program import export_loosely, sizes_fixed_at_one, squeezed_free_sizes
 

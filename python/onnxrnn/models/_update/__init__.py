@@ -16,7 +16,7 @@ from .._read.signature import source_of
 from .._read.stored import described, fingerprint, places_in
 from .._runtime import ConvertedModule
 from .._runtime.checkpoints import some
-from .._save.files import writable
+from ..._process.files import writable
 from .writing import put, save
 
 _MARK = "onnxrnn place "

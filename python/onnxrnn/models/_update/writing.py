@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._read.stored import Place, tensors_in
 from .._read.tensors import to_numpy
-from .._save.files import draft_of
+from ..._process.files import draft_of
 
 _ALIGNMENT = 4096  # so that a runtime can map large tensors
 _FIRST_FIELD = b"\x08"  # the tag of ir_version, with which every model starts

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..._process import signals
+from . import signals
 
 
 def writable(path: Any) -> Path:

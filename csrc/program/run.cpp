@@ -1,0 +1,92 @@
+// Shares a call's rows among threads, and takes them through the instructions in blocks.
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+
+#include "cpu/float_mode.h"
+#include "cpu/range.h"
+#include "cpu/scratch.h"
+#include "program/program.h"
+
+namespace onnxrnn::program {
+namespace {
+
+// In multiply-adds, as in cpu/plan.cpp.
+constexpr double kWorkOfThread = 1'000'000;
+constexpr double kWorkOfInstruction = 1'000;
+constexpr double kLongWork = 100e6;
+
+cpu::Workspace& thread_workspace() {
+  thread_local cpu::Workspace workspace(cpu::kMaxKeptScratch);
+  return workspace;
+}
+
+}  // namespace
+
+const char* Program::run(std::span<const Region> ports, int64_t rows, const cpu::Machine& machine,
+                         std::span<double> seconds) const {
+  const double work =
+      (work_ + kWorkOfInstruction * static_cast<double>(instructions())) * static_cast<double>(rows);
+  Interruption interruption(work > kLongWork ? machine.check : nullptr);
+  const int parts = static_cast<int>(
+      std::min({work / kWorkOfThread, static_cast<double>(rows), 1.0 * machine.threads}));
+  // A few rows of a large model leave threads idle, which its layers can use.
+  const bool shares_rows = parts > 1 && (parts == machine.threads || work_ < 8 * kWorkOfThread);
+  if (!shares_rows || !seconds.empty()) {
+    const char* const fault = run_rows(ports, 0, rows, machine, interruption, seconds);
+    interruption.throw_if_requested();
+    return fault;
+  }
+  std::atomic<const char*> fault = nullptr;
+  std::exception_ptr failure;
+  std::once_flag failed;
+  machine.run(parts, [&](int part) {
+    const cpu::Range own = cpu::piece_of(rows, part, parts);
+    try {
+      const cpu::Machine alone{machine.kernels, 1, nullptr};
+      if (const char* found = run_rows(ports, own.begin, own.end, alone, interruption, {})) {
+        fault = found;
+      }
+    } catch (...) {
+      std::call_once(failed, [&] { failure = std::current_exception(); });
+    }
+  });
+  interruption.throw_if_requested();
+  if (failure) std::rethrow_exception(failure);
+  return fault;
+}
+
+const char* Program::run_rows(std::span<const Region> ports, int64_t begin, int64_t end,
+                              cpu::Machine machine, Interruption& interruption,
+                              std::span<double> seconds) const {
+  if (begin == end) return nullptr;
+  if (machine.workspace == nullptr) machine.workspace = &thread_workspace();
+  const int64_t blocks = (end - begin + block_rows_ - 1) / block_rows_;
+  const int64_t block = (end - begin + blocks - 1) / blocks;
+  cpu::Scratch scratch(machine.workspace);
+  auto* const regions = scratch.take<Region>({kFirstPort + std::ssize(ports)});
+  // No instruction may write to the constants.
+  regions[kConstants] = {const_cast<std::byte*>(constants_.data()), 0};
+  regions[kArena] = {scratch.take<std::byte>({block, arena_row_}), arena_row_};
+  Frame frame{regions, block, machine, scratch.take<std::byte>({temporaries_})};
+
+  const cpu::KernelFloatMode mode;
+  for (int64_t first = begin; first < end && !interruption.requested(); first += block) {
+    frame.rows = std::min(block, end - first);
+    for (size_t i = 0; i < ports.size(); ++i) {
+      regions[kFirstPort + i] = {ports[i].data + first * ports[i].row, ports[i].row};
+    }
+    if (seconds.empty()) {
+      for (const auto& instruction : instructions_) instruction->run(frame);
+    }
+    for (size_t i = 0; i < seconds.size(); ++i) {
+      const auto start = std::chrono::steady_clock::now();
+      instructions_[i]->run(frame);
+      seconds[i] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    }
+  }
+  return frame.fault;
+}
+
+}  // namespace onnxrnn::program

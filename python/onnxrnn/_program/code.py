@@ -1,0 +1,71 @@
+"""What a program is made of before it is written as bytes."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+# Each in the order of its numbers.
+INSTRUCTIONS, FUNCTIONS, REDUCTIONS = torch.ops.onnxrnn._program_names()
+
+FLOAT, DOUBLE = np.dtype("float32"), np.dtype("float64")
+# In the order of their numbers. Arithmetic is in the first two, and integers use the second.
+TYPES = [FLOAT, DOUBLE, *map(np.dtype, ["bool", "uint8", "int8", "int16", "int32", "int64"])]
+CONSTANT = 0  # the lowest level of a buffer
+
+Shape = tuple[int, ...]
+
+
+class NotHeld(Exception):
+    """Says why a program cannot do what a call does."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A flat array, each element of which is written once."""
+
+    size: int
+    dtype: np.dtype
+    level: int  # the highest of those of the inputs that it follows from
+    values: np.ndarray | None = None  # of a constant
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    offset: int
+    strides: Shape
+
+
+class Port(NamedTuple):
+    name: str
+    buffer: Buffer
+    shape: Shape
+
+
+@dataclass(eq=False)
+class Instruction:
+    """`fields` are as docs/program-format.md lists them: a tuple is a shape, and an array is a
+    constant."""
+
+    name: str
+    fields: list[Any]
+    targets: list[View]
+    sources: list[View] = field(init=False)
+
+    def __post_init__(self) -> None:
+        views = (each for each in self.fields if isinstance(each, View))
+        self.sources = [view for view in views if not any(view is x for x in self.targets)]
+
+
+@dataclass(eq=False)
+class Function:
+    """One pointwise function. A pass joins chains of them into maps."""
+
+    name: str
+    shape: Shape
+    targets: list[View]
+    sources: list[View]
+
+
+Code = list[Instruction | Function]
