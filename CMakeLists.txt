@@ -91,6 +91,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL 
   onnxrnn_add_kernels(onnxrnn_cpu dot_product 16 -march=armv8.2-a+dotprod)
 endif()
 
+include(cmake/runtime.cmake)
+
 if(ONNXRNN_OPS)
   include(cmake/operators.cmake)
 endif()

@@ -73,4 +73,4 @@ bench: setup $(VENV)/.bench
 
 clean:
 	rm -rf build dist $(VENV)/.built python/*.egg-info
-	rm -rf python/onnxrnn/lib python/onnxrnn/_built_with.py python/onnxrnn/_C.*.so
+	rm -rf python/onnxrnn/lib python/onnxrnn/include python/onnxrnn/_built_with.py python/onnxrnn/_C.*.so

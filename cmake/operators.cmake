@@ -30,8 +30,8 @@ target_compile_definitions(onnxrnn PRIVATE ONNXRNN_TORCH_VERSION="${ONNXRNN_TORC
 get_filename_component(torch_include "${ONNXRNN_TORCH_INCLUDE}" ABSOLUTE)  # no trailing slash
 target_compile_options(onnxrnn PRIVATE "-ffile-prefix-map=${torch_include}/=")
 
-pybind11_add_module(_C NO_EXTRAS csrc/python/module.cpp csrc/python/package.cpp
-                    csrc/python/shortcut.cpp)
+pybind11_add_module(_C NO_EXTRAS csrc/python/arrays.cpp csrc/python/module.cpp
+                    csrc/python/package.cpp csrc/python/shortcut.cpp)
 find_library(torch_python_library torch_python PATHS ${onnxrnn_torch_prefixes} PATH_SUFFIXES lib
              NO_DEFAULT_PATH NO_CACHE REQUIRED)
 target_link_libraries(_C PRIVATE onnxrnn_core onnxrnn onnxrnn::torch "${torch_python_library}")
@@ -56,6 +56,7 @@ file(CONFIGURE OUTPUT _built_with.py CONTENT [[
 VERSION = "@PROJECT_VERSION@"
 TORCH = "@ONNXRNN_TORCH_VERSION@"
 LIBRARY = "@CMAKE_SHARED_LIBRARY_PREFIX@onnxrnn@CMAKE_SHARED_LIBRARY_SUFFIX@"
+RUNTIME = "@CMAKE_SHARED_LIBRARY_PREFIX@onnxrnn_runtime@CMAKE_SHARED_LIBRARY_SUFFIX@"
 ]] @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/_built_with.py DESTINATION .)
 install(TARGETS _C LIBRARY DESTINATION .)

@@ -6,7 +6,6 @@ Needs `pip install onnxruntime soundfile soxr` and `pip install --no-deps silero
 import argparse
 import importlib.util
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -112,14 +111,6 @@ def generate_audio() -> np.ndarray:
     return (audio + 0.001 * rng.standard_normal(audio.size)).astype(np.float32)
 
 
-def compile_model(module: torch.nn.Module) -> Callable:
-    """The fastest form: the whole model, frozen and compiled by AOTInductor."""
-    example = torch.zeros(1, CONTEXT + FRAME), torch.zeros(STATE_SHAPE)
-    with tempfile.TemporaryDirectory() as folder:
-        onnxrnn.to_aoti(module, example, path := Path(folder, "silero_vad.pt2"))
-        return onnxrnn.load(path)
-
-
 def torch_step(module: Callable, takes_rate: bool = True) -> Step:
     rate = [torch.tensor(RATE)] if takes_rate else []
 
@@ -193,9 +184,9 @@ def run_demo(wav: Path | None) -> None:
 
     module = onnxrnn.convert(model, constants={"sr": RATE})
     probabilities, at_once = label_recording(module, audio)
-    print("Compiling with AOTInductor, which takes up to a minute or two...", flush=True)
+    fused = onnxrnn.fuse(module, (torch.zeros(1, CONTEXT + FRAME), torch.zeros(STATE_SHAPE)))
     steps = {
-        "onnxrnn, compiled": torch_step(compile_model(module), takes_rate=False),
+        "onnxrnn, fused": torch_step(fused, takes_rate=False),
         "ONNX Runtime": ort_step(model),
         "onnx2fx with onnxrnn": torch_step(ours),
         "stock onnx2fx": torch_step(stock),

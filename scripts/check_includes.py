@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # A folder may include only itself and those before it.
-WITHOUT_TORCH = ["core", "cpu/kernels", "cpu/cells", "cpu", "feedforward", "program"]
+WITHOUT_TORCH = ["core", "cpu/kernels", "cpu/cells", "cpu", "feedforward", "program", "runtime"]
 WITH_TORCH = ["portable", "ops", "python"]
 FOLDERS = WITHOUT_TORCH + WITH_TORCH
 

@@ -47,7 +47,8 @@ torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submod
     -isystem "$torch/include/torch/csrc/api/include"
 } &
 standalone=$!
-for library in onnxrnn_core onnxrnn_cpu onnxrnn_feedforward onnxrnn _C; do
+for library in onnxrnn_core onnxrnn_cpu onnxrnn_feedforward onnxrnn_program onnxrnn_runtime \
+  onnxrnn _C; do
   tidy_library build/dev "CMakeFiles/$library"
 done
 tidy_library build/tests tests/cpp/CMakeFiles/onnxrnn_tests

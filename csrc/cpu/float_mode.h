@@ -15,12 +15,20 @@ class KernelFloatMode {
   KernelFloatMode() : KernelFloatMode(kOurs) {}
   // The processor's usual mode instead, for the host's code that runs in the middle of a call.
   static KernelFloatMode suspended() { return KernelFloatMode(kUsual); }
-  ~KernelFloatMode() { write(callers_); }
+  ~KernelFloatMode() {
+    if (is_changed_) write(callers_);
+  }
   KernelFloatMode(const KernelFloatMode&) = delete;
   KernelFloatMode& operator=(const KernelFloatMode&) = delete;
 
  private:
-  explicit KernelFloatMode(uint64_t mode) : callers_(read()) { write(mode); }
+  // A write is slow, and a program has set the mode before its layers do.
+  explicit KernelFloatMode(uint64_t mode)
+      : callers_(read()), is_changed_((callers_ & ~kRaised) != mode || mode == kUsual) {
+    if (is_changed_) write(mode);
+  }
+
+  static constexpr uint64_t kRaised = 0x3f;  // x86's flags of past exceptions
 
 #if defined(__x86_64__)
   static constexpr uint64_t kOurs = 0x9fc0;  // MXCSR: FTZ, DAZ, every exception masked
@@ -44,6 +52,7 @@ class KernelFloatMode {
 #endif
 
   uint64_t callers_;
+  bool is_changed_;
 };
 
 }  // namespace onnxrnn::cpu

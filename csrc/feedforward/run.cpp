@@ -106,6 +106,55 @@ bool is_pointwise(const Phase& phase) {
   return phase.taps == 1 && phase.start == 0 && phase.step == 1 && phase.outputs == phase.size;
 }
 
+// Drops the first and last taps if every window has them in the padding, as on a frame's few
+// positions. Returns how many it has dropped from the start.
+int64_t drop_padded_taps(Phase& phase) {
+  int64_t dropped = 0;
+  for (; phase.taps > 1 && phase.start + (phase.outputs - 1) * phase.step < 0; ++dropped) {
+    phase.start += phase.dilation;
+    --phase.taps;
+  }
+  while (phase.taps > 1 && phase.start + (phase.taps - 1) * phase.dilation >= phase.size) {
+    --phase.taps;
+  }
+  return dropped;
+}
+
+// How many of `count` columns from `first` on a product must compute. A last panel may be mostly
+// padding, which narrow vectors can skip.
+int64_t columns_in_use(const Layer& layer, int64_t first, int64_t count, int64_t lanes) {
+  if (layer.activation == Activation::Glu || layer.storage == cpu::ElementType::Int8) return count;
+  return std::min(count, (layer.layout.outputs - first + lanes - 1) & -lanes);
+}
+
+// A small product with no windows takes less time than planning it would. Returns whether it ran.
+bool run_directly(const Layer& layer, const Images<const float>& x, const Images<float>& y,
+                  const cpu::KernelSet& kernels, cpu::Scratch& scratch, bool last_first) {
+  constexpr Form::Axis kPoint{1, 1, 1, 0, 0};
+  const Form& form = layer.form;
+  const Layout& layout = layer.layout;
+  const int64_t rows = positions_of(y.sizes);
+  if (form.axes[0] != kPoint || form.axes[1] != kPoint || form.groups != 1 || y.channel != 1 ||
+      layer.storage == cpu::ElementType::Int8 || rows * layout.columns > kBlockFloats ||
+      static_cast<double>(std::max<int64_t>(rows, 3) * layout.columns * layout.channels) >
+          kWorkOfThread) {
+    return false;
+  }
+  const Images<const float> from = joined(x);
+  const Images<float> to = joined(y);
+  if (from.sizes[2] != rows || to.sizes[2] != rows) return false;
+  auto* const sums = scratch.take<float>({rows * layout.columns});
+  const cpu::KernelFloatMode mode;
+  kernels.stored_product(layer.storage)(
+      {from.data, from.strides[2], layer.panels, layout.panel, sums, layout.columns, rows,
+       columns_in_use(layer, 0, layout.columns, kernels.single.lanes), layout.channels, false,
+       last_first});
+  kernels.windows->finish({layer.activation, layer.low, layer.high, layer.constants,
+                           layer.constants + layout.columns, sums, layout.columns, rows,
+                           layout.outputs, to.data, to.strides[2]});
+  return true;
+}
+
 // One phase of a layer.
 class Convolution {
  public:
@@ -206,6 +255,7 @@ class Convolution {
     if (gathers_) each_line(layout_.channels, rows, rows_stride_, kernels_.windows->gather);
     for (int64_t first = columns.begin; first < columns.end; first += sums_stride_) {
       const int64_t count = std::min(sums_stride_, columns.end - first);
+      const int64_t in_use = columns_in_use(layer_, first, count, kernels_.single.lanes);
       const auto multiply = [&](const float* a, int64_t a_row, int64_t height, float* target) {
         if (is_quantised()) {
           kernels_.int8->quantise(a, a_row, height, depth_, buffers.quantised);
@@ -213,8 +263,8 @@ class Convolution {
           a_row = cpu::quantised_row(depth_);
         }
         kernels_.stored_product(layer_.storage)({a, a_row, weights(group, first), layout_.panel,
-                                                 target, sums_stride_, height, count, depth_, false,
-                                                 last_first});
+                                                 target, sums_stride_, height, in_use, depth_,
+                                                 false, last_first});
       };
       if (gathers_) {
         multiply(rows, rows_stride_, windows.size(), sums);
@@ -283,16 +333,20 @@ void run(const Layer& layer, Images<const float> x, const Images<float>& y,
   if (x.channel != 1 && (layer.layout.channels > 1 || form.is_depthwise())) {
     x = with_channels_last(x, form.inputs, machine, scratch);
   }
+  if (run_directly(layer, x, y, *machine.kernels, scratch, last_first)) return;
   int64_t first_term = 0;
   for (int64_t i = 0; i < form.phases(0); ++i) {
     const Phase down = form.phase(0, i, x.sizes[1]);
     for (int64_t j = 0; j < form.phases(1); ++j) {
-      const Phase across = form.phase(1, j, x.sizes[2]);
+      Phase across = form.phase(1, j, x.sizes[2]);
+      const int64_t terms = down.taps * across.taps * layer.layout.channels;
       if (down.outputs > 0 && across.outputs > 0) {
-        Convolution(layer, x, y, down, across, first_term, *machine.kernels)
+        const int64_t dropped = down.taps == 1 ? drop_padded_taps(across) : 0;
+        Convolution(layer, x, y, down, across, first_term + dropped * layer.layout.channels,
+                    *machine.kernels)
             .run(machine, scratch, last_first);
       }
-      first_term += down.taps * across.taps * layer.layout.channels;
+      first_term += terms;
     }
   }
 }

@@ -1,7 +1,7 @@
 // The private operator that runs a step program. Users' files hold its calls: add an argument only
 // at the end, with a default.
 
-#include "program/program.h"
+#include "ops/program.h"
 
 #include <ATen/ops/empty.h>
 
@@ -114,8 +114,8 @@ class Ports {
   void add_input(const Port& port, const Tensor& given, int64_t stream_axes) {
     if (!given.defined() || !given.is_cpu() || !ops::is_dense(given)) refuse_device(port, given);
     const at::IntArrayRef sizes = given.sizes();
-    if (given.dim() != stream_axes + port.shape.rank || sizes.slice(stream_axes) != sizes_of(port) ||
-        sizes.slice(0, stream_axes) != streams_) {
+    if (given.dim() != stream_axes + port.shape.rank ||
+        sizes.slice(stream_axes) != sizes_of(port) || sizes.slice(0, stream_axes) != streams_) {
       reject("input ", in_quotes(port.name), " must have shape ", sizes_of(port), ", got ",
              sizes.slice(std::min(stream_axes, given.dim())),
              ". A fused module has its examples' sizes; torch.vmap adds streams.");
@@ -130,7 +130,8 @@ class Ports {
                           ? given
                           : copies_.emplace_back(given.clone(at::MemoryFormat::Contiguous));
     // No instruction may write to an input.
-    regions.push_back({static_cast<std::byte*>(const_cast<void*>(x.const_data_ptr())), port.bytes()});
+    regions.push_back(
+        {static_cast<std::byte*>(const_cast<void*>(x.const_data_ptr())), port.bytes()});
   }
 
   [[noreturn]] static void refuse_device(const Port& port, const Tensor& given) {
@@ -199,7 +200,8 @@ void streams_kernel(const ops::Invocation& invocation) {
   for (Tensor& input : inputs) {
     const auto* const batched = ops::internals::batched_in(input);
     if (batched != nullptr && batched->level() == level) {
-      input = batched->bdim() == 0 ? batched->value() : batched->value().movedim(batched->bdim(), 0);
+      input =
+          batched->bdim() == 0 ? batched->value() : batched->value().movedim(batched->bdim(), 0);
     } else {
       c10::SymDimVector sizes{streams};
       sizes.append(input.sym_sizes().begin(), input.sym_sizes().end());
@@ -261,6 +263,17 @@ std::vector<std::vector<std::string>> program_names() {
 }
 
 }  // namespace
+
+std::shared_ptr<const Program> program_in(const Tensor& bytes) {
+  const auto loaded = load(bytes);
+  return {loaded, &loaded->program};
+}
+
+const char* run_one_row(const Program& program, std::span<const Region> ports, int most_threads) {
+  cpu::Machine machine = ops::torch_machine();
+  machine.threads = std::min(machine.threads, most_threads);
+  return program.run(ports, 1, machine);
+}
 
 TORCH_LIBRARY_FRAGMENT(onnxrnn, library) {
   using enum c10::DispatchKey;

@@ -14,8 +14,9 @@ namespace {
 
 using at::Tensor;
 
-// For tests and step programs: makes this thread's CPU calls take another device's route. "aten" insists on ATen's
-// own operators, "portable" on the loop, "device" chooses as a GPU does, and "" ends it.
+// For tests and step programs: makes this thread's CPU calls take another device's route. "aten"
+// insists on ATen's own operators, "portable" on the loop, "device" chooses as a GPU does, and ""
+// ends it.
 enum class Forced : uint8_t { No, Device, Aten, Portable };
 thread_local Forced forced = Forced::No;
 

@@ -91,17 +91,17 @@ class Product : public Instruction {
     const bool rows_are_lines = shape_.sizes[1] == 1 && frame.row_stride<T>(b_) == 0;
     for (int64_t row = 0; row < (rows_are_lines ? 1 : frame.rows); ++row) {
       for (int64_t i = 0; i < shape_.sizes[0]; ++i) {
-        multiply(*frame.machine.kernels,
-                 {.a = frame.at<T>(a_, row) + i * a_.strides[0],
-                  .a_row = rows_are_lines ? frame.row_stride<T>(a_) : a_.strides[1],
-                  .b = frame.at<T>(b_, row) + i * b_.strides[0] +
-                       columns.begin / kPanel * b_.strides[1],
-                  .b_panel = b_.strides[1],
-                  .c = frame.at<T>(c_, row) + i * c_.strides[0] + columns.begin,
-                  .c_row = rows_are_lines ? frame.row_stride<T>(c_) : c_.strides[1],
-                  .rows = rows_are_lines ? frame.rows : shape_.sizes[1],
-                  .columns = columns.size(),
-                  .depth = depth_});
+        multiply(
+            *frame.machine.kernels,
+            {.a = frame.at<T>(a_, row) + i * a_.strides[0],
+             .a_row = rows_are_lines ? frame.row_stride<T>(a_) : a_.strides[1],
+             .b = frame.at<T>(b_, row) + i * b_.strides[0] + columns.begin / kPanel * b_.strides[1],
+             .b_panel = b_.strides[1],
+             .c = frame.at<T>(c_, row) + i * c_.strides[0] + columns.begin,
+             .c_row = rows_are_lines ? frame.row_stride<T>(c_) : c_.strides[1],
+             .rows = rows_are_lines ? frame.rows : shape_.sizes[1],
+             .columns = columns.size(),
+             .depth = depth_});
       }
     }
   }
@@ -112,7 +112,8 @@ class Product : public Instruction {
     } else {
       for (int64_t line = 0; line < product.rows; ++line) {
         for (int64_t first = 0; first < product.columns; first += kPanel) {
-          const T* const panel = static_cast<const T*>(product.b) + first / kPanel * product.b_panel;
+          const T* const panel =
+              static_cast<const T*>(product.b) + first / kPanel * product.b_panel;
           std::array<T, kPanel> sums{};
           for (int64_t k = 0; k < product.depth; ++k) {
             const T term = product.a[line * product.a_row + k];
@@ -133,7 +134,8 @@ class Product : public Instruction {
   View b_;
 };
 
-// Uniform numbers in [0, 1), which are a function of a seed, this instruction's salt and their place.
+// Uniform numbers in [0, 1), which are a function of a seed, this instruction's salt and their
+// place.
 template <class T>
 class Random : public Instruction {
  public:

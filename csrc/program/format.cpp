@@ -91,7 +91,8 @@ std::vector<std::string> instruction_names() {
 Program::Program(std::span<const std::byte> bytes, const cpu::KernelSet& kernels) {
   const Header header = checked_header(bytes);
   constants_ = bytes.subspan(sizeof(header), header.sizes[0]);
-  Reader read(bytes.subspan(sizeof(header) + header.sizes[0], header.sizes[1]), constants_, kernels);
+  Reader read(bytes.subspan(sizeof(header) + header.sizes[0], header.sizes[1]), constants_,
+              kernels);
   try {
     read_code(read);
   } catch (const ArgumentError& error) {
@@ -101,8 +102,8 @@ Program::Program(std::span<const std::byte> bytes, const cpu::KernelSet& kernels
   temporaries_ = read.temporaries;
   // More rows share each reading of the weights, until their own values crowd the cache as much.
   constexpr int64_t kSmallCache = 128 << 10;
-  block_rows_ = std::clamp<int64_t>(std::max(kSmallCache, std::ssize(constants_) / 2) / arena_row_,
-                                    1, 48);
+  block_rows_ =
+      std::clamp<int64_t>(std::max(kSmallCache, std::ssize(constants_) / 2) / arena_row_, 1, 48);
 }
 
 void Program::read_code(Reader& read) {
@@ -117,9 +118,9 @@ void Program::read_code(Reader& read) {
     }
   }
   is_random_ = read.number(0, inputs_ > 0 ? 1 : 0, "the number of seeds") == 1;
-  Reader::require(!is_random_ || (inputs().back().type == Type::Int64 &&
-                                  inputs().back().shape.rank == 0),
-                  "a seed that is one int64");
+  Reader::require(
+      !is_random_ || (inputs().back().type == Type::Int64 && inputs().back().shape.rank == 0),
+      "a seed that is one int64");
   for (int64_t left = read.count("the number of instructions"); left > 0; --left) {
     const Kind& kind = kKinds[read.number(0, kKinds.size() - 1, "an instruction's number")];
     instructions_.push_back(kind.read(read));

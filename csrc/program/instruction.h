@@ -35,7 +35,11 @@ struct Shape {
   int rank = 0;
   Extents sizes{};
 
-  int64_t elements() const;
+  int64_t elements() const {
+    int64_t product = 1;
+    for (int axis = 0; axis < rank; ++axis) product *= sizes[axis];
+    return product;
+  }
   int64_t from_end(int axis) const { return sizes[rank - axis]; }
 };
 
@@ -60,6 +64,7 @@ struct Frame {
   int64_t rows;
   const cpu::Machine& machine;
   std::byte* temporaries;       // for the instruction that is running
+  bool is_trial;                // which must take as much memory as any data could
   const char* fault = nullptr;  // what was wrong with the data. The run goes on, in bounds.
 
   template <class T>

@@ -94,7 +94,7 @@ class Recurrent : public Instruction {
         const std::span lengths(reinterpret_cast<int64_t*>(frame.temporaries), sizes_.batch);
         for (int64_t n = 0; n < sizes_.batch; ++n) {
           const int64_t length = frame.at<int64_t>(*lengths_, row)[n * lengths_->strides[2]];
-          lengths[n] = std::clamp<int64_t>(length, 0, sizes_.steps);
+          lengths[n] = frame.is_trial ? sizes_.steps : std::clamp<int64_t>(length, 0, sizes_.steps);
           if (lengths[n] != length) frame.fault = "each of sequence_lens must be in [0, T]";
         }
         problem.lengths = lengths;

@@ -28,7 +28,8 @@ class Map : public Instruction {
         rows_are_lines_(outer_ == 0 && shape_.sizes[0] == 1) {
     for (View& input : inputs_) input = read.source(shape_);
     const auto is_own = [](const View& view) { return view.type == kTypeOf<T>; };
-    Reader::require(is_own(target_) && std::ranges::all_of(inputs_, is_own), "operands of one type");
+    Reader::require(is_own(target_) && std::ranges::all_of(inputs_, is_own),
+                    "operands of one type");
     read_steps(read);
 
     const int64_t columns = shape_.from_end(1);
@@ -36,7 +37,7 @@ class Map : public Instruction {
     tile_columns_ = pieces == 1 ? columns : cpu::round_up((columns + pieces - 1) / pieces, kLine);
     tile_lines_ = columns >= kLongLine ? 1 : kTile / columns;
     if (!rows_are_lines_) tile_lines_ = std::min(tile_lines_, shape_.from_end(2));
-    slot_ = cpu::stride_for<T>(tile_lines_ * tile_columns_);
+    slot_ = cpu::stride_for<T>(std::max(tile_lines_ * tile_columns_, cpu::kRepeats * kLine));
     const int64_t slots = std::ssize(inputs_) + place_results();
     read.temporaries = std::max(read.temporaries, slots * slot_ * int64_t{sizeof(T)});
     read.work += kWorkOfElement * static_cast<double>(shape_.elements() * std::ssize(steps_));
@@ -59,7 +60,7 @@ class Map : public Instruction {
 
  private:
   static constexpr int64_t kLine = cpu::kCacheLine / sizeof(T);
-  static constexpr int64_t kTile = 40 * kLine;  // a few of them fit any L1
+  static constexpr int64_t kTile = 40 * kLine;     // a few of them fit any L1
   static constexpr int64_t kLongLine = 8 * kLine;  // which is not worth copying beside others
 
   // Values are numbered: first the inputs, then each step's result.
@@ -134,7 +135,7 @@ class Map : public Instruction {
       is_repeated[known] =
           (part.column == 0 || tile.columns == 1) && (part.row == 0 || tile.lines == 1);
       if (is_repeated[known]) {
-        arrays_.copy({part.data, 0, 0}, {slot, 0, 1}, 1, lanes_);
+        arrays_.copy({part.data, 0, 0}, {slot, 0, 1}, 1, cpu::kRepeats * lanes_);
       } else if (is_contiguous(part)) {
         values[known] = part.data;
       } else {

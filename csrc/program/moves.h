@@ -169,14 +169,15 @@ class Gather : public Instruction {
   static constexpr const char* kName = "gather";
 
   explicit Gather(Reader& read) : shape_(read.shape(3, 3)), target_(read.target(shape_)) {
-    const auto [batch, count, width] = std::array{shape_.sizes[0], shape_.sizes[1], shape_.sizes[2]};
+    const auto [batch, count, width] =
+        std::array{shape_.sizes[0], shape_.sizes[1], shape_.sizes[2]};
     entries_ = read.shape(1, 1).sizes[0];
     table_ = read.source({3, {batch, entries_, width}});
     indices_ = read.source({2, {batch, count}});
     message_ = read.text();
-    Reader::require(table_.type == kTypeOf<T> && target_.type == kTypeOf<T> &&
-                        indices_.type == Type::Float64,
-                    "a table of its own type, and indices in float64");
+    Reader::require(
+        table_.type == kTypeOf<T> && target_.type == kTypeOf<T> && indices_.type == Type::Float64,
+        "a table of its own type, and indices in float64");
     read.work += kWorkOfElement * static_cast<double>(shape_.elements());
   }
 

@@ -43,11 +43,14 @@ class Program {
   const char* run(std::span<const Region> ports, int64_t rows, const cpu::Machine& machine,
                   std::span<double> seconds = {}) const;
 
+  // Grows the machine's workspace until no run on up to `rows` rows allocates. They are one block.
+  void prepare(int64_t rows, const cpu::Machine& machine) const;
+
  private:
   void read_code(Reader& read);
   const char* run_rows(std::span<const Region> ports, int64_t begin, int64_t end,
-                       cpu::Machine machine, Interruption& interruption,
-                       std::span<double> seconds) const;
+                       cpu::Machine machine, Interruption& interruption, std::span<double> seconds,
+                       bool is_trial = false) const;
 
   std::span<const std::byte> constants_;
   std::vector<Port> ports_;

@@ -12,15 +12,12 @@ constexpr int64_t kMostElements = (int64_t{1} << 31) - 1;
 
 }  // namespace
 
-int64_t Shape::elements() const {
-  int64_t product = 1;
-  for (int axis = 0; axis < rank; ++axis) product *= sizes[axis];
-  return product;
-}
-
 Reader::Reader(std::span<const std::byte> code, std::span<const std::byte> constants,
                const cpu::KernelSet& kernels)
-    : kernels(kernels), regions{{std::ssize(constants), false}}, code_(code), constants_(constants) {}
+    : kernels(kernels),
+      regions{{std::ssize(constants), false}},
+      code_(code),
+      constants_(constants) {}
 
 int64_t Reader::word() {
   int64_t value = 0;

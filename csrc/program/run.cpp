@@ -26,8 +26,8 @@ cpu::Workspace& thread_workspace() {
 
 const char* Program::run(std::span<const Region> ports, int64_t rows, const cpu::Machine& machine,
                          std::span<double> seconds) const {
-  const double work =
-      (work_ + kWorkOfInstruction * static_cast<double>(instructions())) * static_cast<double>(rows);
+  const double work = (work_ + kWorkOfInstruction * static_cast<double>(instructions())) *
+                      static_cast<double>(rows);
   Interruption interruption(work > kLongWork ? machine.check : nullptr);
   const int parts = static_cast<int>(
       std::min({work / kWorkOfThread, static_cast<double>(rows), 1.0 * machine.threads}));
@@ -57,9 +57,22 @@ const char* Program::run(std::span<const Region> ports, int64_t rows, const cpu:
   return fault;
 }
 
+// The layers choose their kernels by the number of rows, so each number is tried.
+void Program::prepare(int64_t rows, const cpu::Machine& machine) const {
+  std::vector<std::vector<int64_t>> zeros;
+  std::vector<Region> regions;
+  for (const Port& port : ports_) {
+    zeros.emplace_back(port.bytes() * rows / int64_t{sizeof(int64_t)} + 1);
+    regions.push_back({reinterpret_cast<std::byte*>(zeros.back().data()), port.bytes()});
+  }
+  Interruption none(nullptr);
+  for (; rows > 0; --rows) run_rows(regions, 0, rows, machine, none, {}, /*is_trial=*/true);
+  const cpu::Scratch last(machine.workspace);  // a workspace grows as its next use begins
+}
+
 const char* Program::run_rows(std::span<const Region> ports, int64_t begin, int64_t end,
                               cpu::Machine machine, Interruption& interruption,
-                              std::span<double> seconds) const {
+                              std::span<double> seconds, bool is_trial) const {
   if (begin == end) return nullptr;
   if (machine.workspace == nullptr) machine.workspace = &thread_workspace();
   const int64_t blocks = (end - begin + block_rows_ - 1) / block_rows_;
@@ -69,7 +82,7 @@ const char* Program::run_rows(std::span<const Region> ports, int64_t begin, int6
   // No instruction may write to the constants.
   regions[kConstants] = {const_cast<std::byte*>(constants_.data()), 0};
   regions[kArena] = {scratch.take<std::byte>({block, arena_row_}), arena_row_};
-  Frame frame{regions, block, machine, scratch.take<std::byte>({temporaries_})};
+  Frame frame{regions, block, machine, scratch.take<std::byte>({temporaries_}), is_trial};
 
   const cpu::KernelFloatMode mode;
   for (int64_t first = begin; first < end && !interruption.requested(); first += block) {

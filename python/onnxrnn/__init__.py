@@ -16,13 +16,14 @@ from onnxrnn._export import hooks as _export_hooks
 from onnxrnn._export import onnx_translation_table
 from onnxrnn._operators.flops import register_flop_formulas as _register_flop_formulas
 from onnxrnn._operators.functional import gru, lstm, rnn
-from onnxrnn._operators.library import build_info, library_path
+from onnxrnn._operators.library import build_info, library_path, runtime_path
 from onnxrnn._packed import prepack
 from onnxrnn._process.imports import when_imported as _when_imported
 from onnxrnn.nn._accelerate import accelerate, restore
 
 if _typing.TYPE_CHECKING:
     from onnxrnn.models import (
+        InferenceSession,
         convert,
         freeze,
         fuse,
@@ -37,6 +38,7 @@ if _typing.TYPE_CHECKING:
     from onnxrnn.models._load import load
 
 __all__ = [
+    "InferenceSession",
     "accelerate",
     "build_info",
     "convert",
@@ -54,6 +56,7 @@ __all__ = [
     "prepack",
     "restore",
     "rnn",
+    "runtime_path",
     "to_aoti",
     "to_onnx",
     "to_torchscript",

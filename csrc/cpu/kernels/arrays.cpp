@@ -97,26 +97,37 @@ void copy_matrix(const Matrix<const T>& from, const Matrix<T>& to, int64_t rows,
   }
 }
 
-template <class T, class Function, int Arity>
+// A function of an instruction or two takes several vectors at a time, or its loop costs more.
+enum Cost : uint8_t { kDear, kCheap };
+
+template <class T, class Function, int Arity, Cost Price>
 void apply(T* target, const T* a, const T* b, const T* c, int64_t count, Repeated repeated) {
+  constexpr int64_t kWidth = kLanes<T>;
   const std::array<const T*, 3> arguments{a, b, c};
   [&]<int... Index>(std::integer_sequence<int, Index...>) __attribute__((always_inline)) {
     const std::array<int64_t, Arity> moving{int64_t{repeated >> Index & 1} - 1 ...};
-    const int64_t last = count < kLanes<T> ? 0 : count - kLanes<T>;
-    for (int64_t next = 0; next < count; next += kLanes<T>) {
-      const int64_t first = least(next, last);
-      store(target + first, Function{}(load(arguments[Index] + (first & moving[Index]))...));
+    const auto step = [&](int64_t first, int64_t more) __attribute__((always_inline)) {
+      store(target + first + more,
+            Function{}(load(arguments[Index] + (first & moving[Index]) + more)...));
+    };
+    int64_t next = 0;
+    for (; Price == kCheap && next + kRepeats * kWidth <= count; next += kRepeats * kWidth) {
+      ONNXRNN_FOR (i, kRepeats) {
+        step(next, i * kWidth);
+      }
     }
+    const int64_t last = count < kWidth ? 0 : count - kWidth;
+    for (; next < count; next += kWidth) step(least(next, last), 0);
   }(std::make_integer_sequence<int, Arity>{});
 }
 
-template <class T, class Function>
+template <class T, Cost Price = kDear, class Function>
 constexpr Pointwise<T> pointwise(const char* name, Function /*function*/) {
   using V = Vec<T>;
   constexpr int kArity = std::is_invocable_v<Function, V>      ? 1
                          : std::is_invocable_v<Function, V, V> ? 2
                                                                : 3;
-  return {name, kArity, apply<T, Function, kArity>};
+  return {name, kArity, apply < T, Function, kArity, kIsWide<V> ? kDear : Price > };
 }
 
 template <class T>
@@ -128,19 +139,19 @@ ONNXRNN_INLINE Vec<T> as_number(Mask<T> truth) {
 template <class T, class V = Vec<T>>
 constexpr auto functions() {
   return std::array{
-      pointwise<T>("add", [](V a, V b) { return a + b; }),
-      pointwise<T>("sub", [](V a, V b) { return a - b; }),
-      pointwise<T>("mul", [](V a, V b) { return a * b; }),
+      pointwise<T, kCheap>("add", [](V a, V b) { return a + b; }),
+      pointwise<T, kCheap>("sub", [](V a, V b) { return a - b; }),
+      pointwise<T, kCheap>("mul", [](V a, V b) { return a * b; }),
       pointwise<T>("div", [](V a, V b) { return a / b; }),
-      pointwise<T>("fma", [](V a, V b, V c) { return fma(a, b, c); }),
-      pointwise<T>("minimum", [](V a, V b) { return smaller(a, b); }),
-      pointwise<T>("maximum", [](V a, V b) { return larger(a, b); }),
-      pointwise<T>("eq", [](V a, V b) { return as_number<T>(a == b); }),
-      pointwise<T>("ne", [](V a, V b) { return as_number<T>(a != b); }),
-      pointwise<T>("lt", [](V a, V b) { return as_number<T>(a < b); }),
-      pointwise<T>("le", [](V a, V b) { return as_number<T>(a <= b); }),
-      pointwise<T>("where", [](V a, V b, V c) { return a != 0 ? b : c; }),
-      pointwise<T>("copysign", [](V a, V b) { return with_sign(a, b); }),
+      pointwise<T, kCheap>("fma", [](V a, V b, V c) { return fma(a, b, c); }),
+      pointwise<T, kCheap>("minimum", [](V a, V b) { return smaller(a, b); }),
+      pointwise<T, kCheap>("maximum", [](V a, V b) { return larger(a, b); }),
+      pointwise<T, kCheap>("eq", [](V a, V b) { return as_number<T>(a == b); }),
+      pointwise<T, kCheap>("ne", [](V a, V b) { return as_number<T>(a != b); }),
+      pointwise<T, kCheap>("lt", [](V a, V b) { return as_number<T>(a < b); }),
+      pointwise<T, kCheap>("le", [](V a, V b) { return as_number<T>(a <= b); }),
+      pointwise<T, kCheap>("where", [](V a, V b, V c) { return a != 0 ? b : c; }),
+      pointwise<T, kCheap>("copysign", [](V a, V b) { return with_sign(a, b); }),
       pointwise<T>("floor", [](V a) { return round_down(a); }),
       pointwise<T>("round", [](V a) { return nearest(a); }),
       pointwise<T>("sqrt", [](V a) { return square_root(a); }),
@@ -156,11 +167,10 @@ constexpr auto functions() {
       pointwise<T>("cos", [](V a) { return sine<1>(a); }),
       pointwise<T>("atan2", [](V a, V b) { return angle(a, b); }),
       pointwise<T>("erf", [](V a) { return error_function(a); }),
-      pointwise<T>(
-          "fmod",
-          [](V a, V b) {
-            return by_lane([](double x, double y) { return __builtin_fmod(x, y); }, a, b);
-          }),
+      pointwise<T>("fmod",
+                   [](V a, V b) {
+                     return by_lane([](double x, double y) { return __builtin_fmod(x, y); }, a, b);
+                   }),
   };
 }
 
@@ -203,8 +213,8 @@ ONNXRNN_INLINE Vec<T> reduce_vectors(int64_t count, const Read& read) {
         chains[i] = Kind::take(chains[i], read(next + i));
       }
     }
-    total = Kind::join(total, Kind::join(Kind::join(chains[0], chains[1]),
-                                         Kind::join(chains[2], chains[3])));
+    total = Kind::join(
+        total, Kind::join(Kind::join(chains[0], chains[1]), Kind::join(chains[2], chains[3])));
   }
   for (; next < count; ++next) total = Kind::take(total, read(next));
   return total;
@@ -230,9 +240,10 @@ void reduce(Matrix<const T> source, int64_t rows, int64_t columns, T scale, T* t
   if (source.column != 1) {
     for (int64_t row = 0; row < rows; row += kWidth) {
       const T* const first = source.data + row * source.row;
-      const Vec<T> total = reduce_vectors<Kind, T>(columns, ONNXRNN_EACH(i) {
-        return read_some<Native<T>>(first + i * source.column, source.row, rows - row);
-      });
+      const Vec<T> total = reduce_vectors<Kind, T>(
+          columns, ONNXRNN_EACH(i) {
+            return read_some<Native<T>>(first + i * source.column, source.row, rows - row);
+          });
       write_some<Native<T>>(target + row, total * scale, rows - row);
     }
     return;

@@ -10,8 +10,9 @@
 
 namespace onnxrnn::cpu {
 
-// A bit for each argument that is a single vector, to be used throughout.
+// A bit for each argument that is one number, which fills kRepeats vectors.
 using Repeated = unsigned;
+inline constexpr int kRepeats = 4;
 
 template <class T>
 struct Pointwise {

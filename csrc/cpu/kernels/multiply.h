@@ -175,11 +175,13 @@ void multiply(const Product<T>& product) {
       product.depth <= kMaxTileDepth) {
     return kOwnTiles[product.rows - 1][all_vectors - 1](product, 0, b, 0);
   }
-  const EvenCut rows(product.rows, kTileRows);
+  // A last group of one vector would be a thin tile. With fewer rows, one tile has all the columns.
+  constexpr int kFewerRows = kTileRows - 2;
+  const EvenCut rows(product.rows, all_vectors == kFullTileVectors + 1 ? kFewerRows : kTileRows);
   // Tiles take whole panels if they can, so that no cache line is fetched twice.
   const int most_vectors = kTileVectors[rows.length(0) - 1];
   const int grain = most_vectors % kParts == 0 ? kParts : 1;
-  const EvenCut vectors(all_vectors / grain, most_vectors / grain);
+  const EvenCut vectors(divide_up(all_vectors, grain), most_vectors / grain);
   const EvenCut passes(product.depth, kMaxTileDepth);
   // When A fits in L2 whole, each group of panels is read from end to end. Otherwise a pass takes
   // a slice of A through all the groups.
@@ -203,7 +205,7 @@ void multiply(const Product<T>& product) {
     const int64_t first_vector = vectors.start(group()) * grain;
     const int64_t first_column = first_vector * kWidth;
     const int64_t first_term = passes.start(walk.pass);
-    const int64_t width = vectors.length(group()) * grain;
+    const int64_t width = least(vectors.length(group()) * grain, all_vectors - first_vector);
     const Stored* const own = next;
     tile.b = own;
     tile.columns = product.columns - first_column;

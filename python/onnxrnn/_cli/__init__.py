@@ -101,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument(
         "--values", action="store_true", help="also the values that can be outputs"
     )
-    convert = add("convert", "write the model as TorchScript, an exported program or a package")
+    convert = add("convert", "write the model fused, as TorchScript, or as an exported program")
     convert.add_argument(
         "-o",
         "--output",
@@ -109,13 +109,14 @@ def _parser() -> argparse.ArgumentParser:
         required=True,
         type=_output,
         metavar="OUT",
-        help="a .pt file for TorchScript, or a .pt2 file for torch.export and --aot",
+        help="a .onnxrnn file for the fused model, a .pt file for TorchScript, or a .pt2 file for "
+        "torch.export and --aot",
     )
     convert.add_argument(
         "--no-verify", action="store_true", help="do not compare with ONNX Runtime"
     )
     convert.add_argument(
-        "--aot", action="store_true", help="freeze, and compile an AOTInductor package: the fastest"
+        "--aot", action="store_true", help="freeze, and compile an AOTInductor package"
     )
     bench = add("bench", "time the model in PyTorch and in ONNX Runtime")
     bench.add_argument("--threads", type=_positive, default=1, metavar="N", help="default: 1")
@@ -161,8 +162,10 @@ def _shape(text: str) -> tuple[str, list[int | str | None]]:
 
 
 def _output(text: str) -> Path:
-    if Path(text).suffix not in (".pt", ".pt2"):
-        raise argparse.ArgumentTypeError(f"expected a name ending in .pt or .pt2, got {text!r}")
+    if Path(text).suffix not in (".onnxrnn", ".pt", ".pt2"):
+        raise argparse.ArgumentTypeError(
+            f"expected a name ending in .onnxrnn, .pt or .pt2, got {text!r}"
+        )
     return Path(text)
 
 

@@ -13,7 +13,7 @@ import torch
 
 from .._process.quiet import ignoring_torchscripts_warnings
 from .._torch.scripting import has_torchscript
-from ..models import freeze, to_aoti, to_torchscript
+from ..models import freeze, fuse, to_aoti, to_torchscript
 from ..models._load import load
 from .console import in_short, show, silence, step
 from .preparation import prepare
@@ -49,6 +49,7 @@ def run(options: Namespace) -> int:
             notes.append(f"Not timed, {name}: {in_short(error)}")
 
     add("frozen", "Freezing", lambda module: freeze(module, weights=weights))
+    add("fused", "Fusing", lambda module: fuse(module, inputs, weights=weights))
     if has_torchscript():
         add("TorchScript", "Compiling to TorchScript", lambda module: _scripted(module, inputs))
     if not options.no_aot:

@@ -1,5 +1,6 @@
 """`onnxrnn convert`."""
 
+import functools
 import math
 from argparse import Namespace
 from collections.abc import Callable
@@ -8,11 +9,11 @@ from typing import Any
 
 import torch
 
+from .._process.files import draft_of, write_archive
 from .._process.quiet import ignoring_torchscripts_warnings
-from ..models import to_aoti, to_torchscript
+from ..models import fuse, to_aoti, to_torchscript
 from ..models._load import load
 from ..models._save.aoti import require_compiler
-from .._process.files import draft_of, write_archive
 from ..models._save.program import accepts, export_most_general
 from ..models._save.torchscript import require_torchscript
 from ..models._verify.comparison import compare
@@ -28,10 +29,14 @@ _SIZE_ONE_TOLERANCE = 1e-2
 
 def run(options: Namespace) -> int:
     output: Path = options.output
+    write: Callable[[torch.nn.Module, Samples, Path], None]
     activity, write = "Exporting", _write_program
     if options.aot:
         require_compiler()
         activity, write = "Compiling with AOTInductor", _write_package
+    elif output.suffix == ".onnxrnn":
+        weights = getattr(torch, options.freeze or "float32")
+        activity, write = "Fusing", functools.partial(_write_fused, weights)
     elif output.suffix == ".pt":
         require_torchscript()
         activity, write = "Compiling to TorchScript", _write_torchscript
@@ -98,6 +103,21 @@ def _verify_before_rounding(
         "inputs: check the file on real ones, with onnxrnn.verify."
     )
     return Report(report.comparisons, [*rounded.notes, warning])
+
+
+def _write_fused(
+    weights: torch.dtype, module: torch.nn.Module, samples: Samples, path: Path
+) -> None:
+    first, *others = samples.inputs
+    free = [
+        name for name, x in first.items() if any(x.shape != each[name].shape for each in others)
+    ]
+    if free:
+        remedy = " ".join(f"--shape {x}={','.join(map(str, first[x].shape))}" for x in free)
+        raise ValueError(
+            f"a fused model has fixed sizes, so give those of {free!a}, as in {remedy}"
+        )
+    fuse(module, tuple(first.values()), weights=weights).save(path)
 
 
 def _write_torchscript(module: torch.nn.Module, samples: Samples, path: Path) -> None:

@@ -62,6 +62,11 @@ def library_path() -> str:
     return str(Path(__file__).resolve().parents[1] / "lib" / _built_with.LIBRARY)
 
 
+def runtime_path() -> str:
+    """The C runtime's shared library, which runs fused models without torch or Python."""
+    return str(Path(library_path()).with_name(_built_with.RUNTIME))
+
+
 torch.ops.load_library(library_path())
 _C = importlib.import_module("onnxrnn._C")  # it also lets Ctrl-C end a long call
 

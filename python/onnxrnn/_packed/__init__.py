@@ -123,7 +123,8 @@ def storage_type_of(tensor: Any) -> torch.dtype | None:
 def storage_types_of(model: Any) -> set[Any]:
     """Those of a module's packed layers, or a package's."""
     if isinstance(model, nn.Module):
-        return set(map(storage_type_of, model.state_dict().values())) - {None}
+        fused = (getattr(each, "_storage_types", ()) for each in model.modules())
+        return set(map(storage_type_of, model.state_dict().values())).union(*fused) - {None}
     return getattr(model, "_storage_types", set())
 
 

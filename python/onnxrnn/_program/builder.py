@@ -11,7 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from .code import CONSTANT, DOUBLE, FLOAT, REDUCTIONS, Buffer, Code, Function, Instruction, NotHeld, Shape, View
+from .code import (
+    CONSTANT,
+    DOUBLE,
+    FLOAT,
+    REDUCTIONS,
+    Buffer,
+    Code,
+    Function,
+    Instruction,
+    NotHeld,
+    Shape,
+    View,
+)
 from .strides import Box, boxes_of, first_steps, memory_order, merged, strides_of
 
 ZERO = 0  # the place of a zero, so that an operator which pads with zeros can move places
@@ -84,7 +96,9 @@ class Builder:
             view
             and view.buffer.dtype == dtype
             and view.buffer.values is None
-            and all(own.shape[i] == 1 or view.strides[i] == wanted[i] for i in range(outer, own.ndim))
+            and all(
+                own.shape[i] == 1 or view.strides[i] == wanted[i] for i in range(outer, own.ndim)
+            )
         ):
             view = self._copy(own if needed is None else np.where(needed, own, UNUSED), dtype)
         repeats = (a != b for a, b in zip(own.shape, places.shape, strict=True))
@@ -163,7 +177,12 @@ class Builder:
         shape, strides = merged(sizes, strides)
         # The kernel takes the last two axes. It can transpose if one is contiguous on each side.
         *outer, inner = zip(shape, *strides, strict=True)
-        outer.sort(key=lambda axis: (inner[2] > 1 and axis[2] == 1 and axis[0] >= 4, axis[0]))
+        outer.sort(
+            key=lambda axis: (
+                inner[2] > 1 and axis[2] == 1 and min(axis[0], inner[0]) >= 4,
+                axis[0],
+            )
+        )
         shape, to, start = zip(*outer, inner, strict=True)
         view = View(target, box.target, to)
         self.add("copy", [shape, View(source, box.source, start), view], view)
@@ -172,7 +191,9 @@ class Builder:
         """A pointwise function. Its result lies in memory as its largest computed operand does."""
         shape = np.broadcast_shapes(*(x.shape for x in operands))
         axes = [axis for axis, size in enumerate(shape) if size != 1]
-        whole = [np.broadcast_to(x, shape).reshape([shape[axis] for axis in axes]) for x in operands]
+        whole = [
+            np.broadcast_to(x, shape).reshape([shape[axis] for axis in axes]) for x in operands
+        ]
 
         def weight(places: np.ndarray) -> tuple[int, bool]:
             is_computed = self.buffers[places.item(0) >> _SHIFT].values is None
@@ -197,7 +218,9 @@ class Builder:
         source = self.view(places, dtype)
         sizes, (strides,) = merged(places.shape[kept:], [source.strides[kept:]], 1)
         if len(sizes) > 1:
-            places = self.places_of(source, places.shape).reshape(*places.shape[:kept], -1, sizes[-1])
+            places = self.places_of(source, places.shape).reshape(
+                *places.shape[:kept], -1, sizes[-1]
+            )
             partial = self.reduce(name, dtype, places, 1)
             result = self.reduce("sum" if name == "squares" else name, dtype, partial, 1, scale)
         else:

@@ -27,7 +27,14 @@ from .values import Value
 NUMPY_TYPES = {getattr(torch, each.name): each for each in TYPES}
 # Their results do not depend on the values of their arguments.
 _BY_SHAPE = {
-    *("empty_like", "zeros_like", "ones_like", "full_like", "_unsafe_view", "_assert_tensor_metadata"),
+    *(
+        "empty_like",
+        "zeros_like",
+        "ones_like",
+        "full_like",
+        "_unsafe_view",
+        "_assert_tensor_metadata",
+    ),
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "is_same_size"),
     *("squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "detach_", "unsafe_split"),
 }
@@ -59,7 +66,9 @@ class Lowering:
         self.seed: Port | None = None
         self.written: set[int] = set()  # the numbers of the inputs that calls write to
         self._recording, self._seed_level = recording, seed_level
-        self._tensors = {number: recording.storages[number].detach() for number in recording.outside}
+        self._tensors = {
+            number: recording.storages[number].detach() for number in recording.outside
+        }
         self._places: dict[int, tuple[Tensor, np.ndarray | None]] = {}  # by a storage's address
         self._decomposing: list[Any] = []
         self._seed_place: Any = None
@@ -96,7 +105,9 @@ class Lowering:
     def _view(self, x: Tensor) -> np.ndarray:
         first, places = self._places[_address(x)]
         if places is None:
-            raise NotHeld("it reads a result that programs do not compute, such as a pool's indices")
+            raise NotHeld(
+                "it reads a result that programs do not compute, such as a pool's indices"
+            )
         if first.dtype != x.dtype:
             raise NotHeld(f"it reads {first.dtype} as {x.dtype}")
         strides = [8 * stride for stride in x.stride()]
@@ -175,7 +186,11 @@ class Lowering:
         results = result if isinstance(result, list | tuple) else (result,)
         for ref, x in zip(call.results, results, strict=True):
             if ref and ref.storage not in self._tensors:
-                if x.numel() and (x.shape, x.stride(), x.storage_offset()) != (ref.shape, ref.strides, ref.offset):
+                if x.numel() and (x.shape, x.stride(), x.storage_offset()) != (
+                    ref.shape,
+                    ref.strides,
+                    ref.offset,
+                ):
                     raise NotHeld("its result is not laid out as it was when it was recorded")
                 self._tensors[ref.storage] = x
 
@@ -198,11 +213,13 @@ class Lowering:
         result = op(*args, **kwargs)
         results = tensors_in(result)
         if any(x.numel() for x in results) or not results:
-            settings = {key: x for key, x in kwargs.items() if key not in _SEEN_IN_RESULT}
+            settings = {k: x for k, x in kwargs.items() if prefix or k not in _SEEN_IN_RESULT}
             lowered = rule(self, results[0] if len(results) == 1 else results, *args, **settings)
             if lowered is NotImplemented:
                 return self.decompose(op, args, kwargs)
-            for x, value in zip(results, lowered if isinstance(lowered, list) else [lowered], strict=False):
+            for x, value in zip(
+                results, lowered if isinstance(lowered, list) else [lowered], strict=False
+            ):
                 self.assign(x, value.places if isinstance(value, Value) else value)
         return result
 
@@ -232,7 +249,16 @@ class Lowering:
 
 
 _SEEN_IN_RESULT = {
-    *("out", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator")
+    *(
+        "out",
+        "dtype",
+        "layout",
+        "device",
+        "pin_memory",
+        "memory_format",
+        "non_blocking",
+        "generator",
+    )
 }
 
 

@@ -18,10 +18,13 @@ from . import structure
 from .format import as_tensor, read_notes
 
 SEEDS = 2**62
+_CPU = torch.device("cpu")
 
 
 class Fused(Packed):
     """Runs a whole call of a module as one operator, at the sizes that it was made for."""
+
+    __name__ = "the fused module"  # or torch.vmap prints it in each call
 
     def __init__(self, program: Tensor) -> None:
         results, _ = torch.ops.onnxrnn._check_program(program)
@@ -31,18 +34,24 @@ class Fused(Packed):
         self._is_random = notes["is_random"]
         self.onnx_source = notes.get("onnx_source", "")
         self._storage_types = {getattr(torch, x.rpartition(" ")[2]) for x in notes["layers"]}
-        # The usual call skips the walk through nested arguments and results.
+        # The usual call skips the walks through nested arguments and results.
         is_flat = all(each == structure.TENSOR for each in self._arguments.values())
-        self._flat_count = len(self._arguments) if is_flat and not self._is_random else -1
+        self._flat_count = len(self._arguments) if is_flat else -1
         self._returns_tuple = structure.is_flat_tuple(self._results)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != self._flat_count or not _are_tensors(args):
-            args = structure.tensors_of_call(self._arguments, args, kwargs)
-            if self._is_random:
-                args = (*args, torch.randint(SEEDS, [], device="cpu"))
-        results = run_program(self._buffers["packed"], args, self.form, 0)
-        return tuple(results) if self._returns_tuple else structure.build(self._results, iter(results))
+        inputs = args
+        if kwargs or len(args) != self._flat_count:
+            inputs = structure.tensors_of_call(self._arguments, args, kwargs)
+        for x in inputs:
+            if not isinstance(x, Tensor):
+                structure.tensors_of_call(self._arguments, args, kwargs)  # which names it
+        if self._is_random:
+            inputs = (*inputs, torch.randint(SEEDS, (), device=_CPU))
+        results = run_program(self._buffers["packed"], inputs, self.form, 0)
+        if self._returns_tuple:
+            return tuple(results)
+        return structure.build(self._results, iter(results))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `onnxrnn.load` and the C runtime read, on any processor."""
@@ -79,14 +88,19 @@ class Fused(Packed):
         return fx.GraphModule({"packed": self.packed}, graph, "Fused")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fused, (self.packed,), {"training": self.training}
+        """All that follows from the program is read from it again."""
+        own = vars(Fused(self.packed)).keys() - vars(nn.Module()).keys()
+        state = {key: value for key, value in self.__getstate__().items() if key not in own}
+        return Fused, (self.packed,), state
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
         if (given := state.get(f"{prefix}packed")) is not None:
             other = Fused(given.clone())
             if (theirs := other._ports()) != (own := self._ports()):
-                raise RuntimeError(f"{prefix}packed must be a program with {own}, got one with {theirs}")
-            for name in ("packed", "_is_random", "_flat_count", "_storage_types"):
+                raise RuntimeError(
+                    f"{prefix}packed must be a program with {own}, got one with {theirs}"
+                )
+            for name in ("packed", "_is_random", "_storage_types"):
                 setattr(self, name, getattr(other, name))
         nn.Module._load_from_state_dict(self, state, prefix, *others)
 
@@ -100,13 +114,6 @@ def load_fused(path: Path) -> Fused:
         return Fused(as_tensor(bytearray(path.read_bytes())))
     except RuntimeError as error:
         raise ValueError(f"{path}: {str(error).partition('_check_program: ')[2]}") from None
-
-
-def _are_tensors(values: tuple[Any, ...]) -> bool:
-    for x in values:  # noqa: SIM110  a generator takes three times as long
-        if not isinstance(x, Tensor):
-            return False
-    return True
 
 
 def _items_of(results: fx.Proxy) -> Iterator[fx.Node]:

@@ -4,6 +4,7 @@ A tensor is a storage with sizes and strides. So views need no record, and write
 seen by all the others.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from onnxrnn._torch.rehearsal import Interceptor, place_of_users_code, tensors_in
+
+from .code import NotHeld
 
 _aten = torch.ops.aten
 _LAZY_VIEWS = ("_neg_view", "_conj")  # which change the values that a storage stands for
@@ -42,7 +45,7 @@ class Call(NamedTuple):
 class Recording:
     """Within it, this thread's calls are run and recorded."""
 
-    def __init__(self, inputs: Iterable[Tensor]) -> None:
+    def __init__(self, inputs: Iterable[Tensor], most_calls: float = math.inf) -> None:
         """Each input must have a storage of its own."""
         self.calls: list[Call] = []
         self.sites: list[Any] = []  # of each call in the user's code, for messages
@@ -50,6 +53,7 @@ class Recording:
         self.outside: list[int] = []  # those that are neither inputs nor made by a call
         self.literals: set[int] = set()  # those among them that hold what `torch.tensor` was given
         self.obstacle = ""
+        self._most_calls = most_calls
         self._numbers: dict[int, int] = {}
         self.inputs = [self.ref(x, is_new=True) for x in inputs]
         self._modes = _ReadingsOfValues(self), Interceptor(self._record)
@@ -65,7 +69,7 @@ class Recording:
 
     def ref(self, x: Tensor, is_new: bool = False) -> Ref:
         if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or not x.is_cpu:
-            self.obstacle = f"a tensor must be plain, dense and on the CPU, got a {type(x).__name__} on {x.device}"
+            self.obstacle = f"a {type(x).__name__} of {x.layout} on {x.device}, as it takes only plain, dense tensors on the CPU"
             return Ref(-1, x.dtype, 0, (), ())
         address = x.untyped_storage().data_ptr() if x.numel() else -len(self.storages) - 1
         if address not in self._numbers:
@@ -81,6 +85,9 @@ class Recording:
         return tuple(map(self._described, value)) if isinstance(value, list | tuple) else value
 
     def note(self, op: Any, args: Any, kwargs: Any = (), results: Any = ()) -> None:
+        if len(self.calls) >= self._most_calls:
+            self.obstacle = f"a call of more than {self._most_calls:,} operators"
+            raise NotHeld(self.obstacle)
         self.calls.append(Call(op, args, kwargs, results))
         self.sites.append(place_of_users_code())
 
@@ -92,7 +99,7 @@ class Recording:
             self.note(_aten.clone.default, (copy,), (), (self.ref(result, is_new=True),))
             return result
         if not hasattr(op, "is_view"):
-            self.obstacle = f"{op} has no instruction"
+            self.obstacle = f"{op}, which has no instruction"
             return op(*args, **kwargs)
         if op.is_view and op.overloadpacket.__name__ not in _LAZY_VIEWS:
             self.ref(args[0])

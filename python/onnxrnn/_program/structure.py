@@ -63,7 +63,9 @@ def _named_tuple(name: str, *fields: str) -> Any:
     return collections.namedtuple(name, fields)
 
 
-def tensors_of_call(expected: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
+def tensors_of_call(
+    expected: dict[str, Any], args: Any, kwargs: dict[str, Any]
+) -> tuple[Tensor, ...]:
     given = dict(zip(expected, args, strict=False)) | kwargs
     if len(args) + len(kwargs) != len(expected) or given.keys() != expected.keys():
         raise TypeError(
@@ -98,7 +100,9 @@ def _collect(structure: Any, value: Any, name: str, tensors: list[Tensor]) -> No
     if not isinstance(value, dict if is_dict else (tuple, list)):
         raise TypeError(f"input {name!r} must be a {structure[0]}, got {type(value).__name__}")
     if len(value) != len(items) or (is_dict and any(key not in value for key in keys)):
-        wanted, got = (f"the keys {keys}", list(value)) if is_dict else (f"{len(keys)} items", len(value))
+        wanted, got = (
+            (f"the keys {keys}", list(value)) if is_dict else (f"{len(keys)} items", len(value))
+        )
         raise ValueError(f"input {name!r} must have {wanted}, got {got}")
     for key, each in items:
         _collect(each, value[key], f"{name}[{key!r}]", tensors)

@@ -120,7 +120,9 @@ class Value:
         shape = [1 if axis in axes else size for axis, size in enumerate(self.shape)]
         places = self.places.transpose([*kept, *axes])
         if math.prod(places.shape[len(kept) :]) > _FEW:
-            return self.at(self.builder.reduce(name, self.dtype, places, len(axes), scale).reshape(shape))
+            return self.at(
+                self.builder.reduce(name, self.dtype, places, len(axes), scale).reshape(shape)
+            )
         terms = [self.at(x) for x in np.moveaxis(places.reshape(*shape, -1), -1, 0)]
         join = {"prod": "mul", "amax": "maximum", "amin": "minimum"}.get(name, "add")
         if name == "squares":

@@ -40,7 +40,9 @@ def decomposition_of(overload: Any) -> Callable[..., Any] | None:
         return formula
     if overload.namespace == "prims":
         return below_modes(overload)
-    if torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), keys.CompositeImplicitAutograd):
+    if torch._C._dispatch_has_kernel_for_dispatch_key(
+        overload.name(), keys.CompositeImplicitAutograd
+    ):
         return functools.partial(overload._op_dk, keys.CompositeImplicitAutograd)
     return None
 

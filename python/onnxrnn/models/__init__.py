@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from ._save.aoti import to_aoti
     from ._save.onnx import to_onnx
     from ._save.torchscript import to_torchscript
+    from ._session import InferenceSession
     from ._shapes import infer_shapes
     from ._update import update_onnx
     from ._verify import verify
 
 __all__ = [
+    "InferenceSession",
     "convert",
     "freeze",
     "fuse",
@@ -32,6 +34,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "InferenceSession": "._session",
     "convert": "._convert",
     "freeze": "._freeze",
     "fuse": "._fuse",

@@ -1,6 +1,7 @@
 """`fuse`: a whole call of a module as one step program."""
 
 import inspect
+import json
 from collections import Counter
 from typing import Any
 
@@ -16,9 +17,11 @@ from .._program.module import Fused
 from .._program.recording import Recording, Ref
 from .._torch.rehearsal import Rehearsal
 from ._freeze import frozen_copy
+from ._read.signature import source_of
 from ._save.arguments import read_arguments
 from ._save.kept_state import disturbed, refuse_kept_state
 
+_MOST_CALLS = 50_000  # of operators, for which lowering takes half a minute
 _INPUT = 1  # the level of every input
 
 
@@ -43,10 +46,16 @@ def fuse(module: nn.Module, example_inputs: Any, *, weights: torch.dtype = torch
     inputs, _ = read_arguments(module, example_inputs, None)
     with ignoring_warnings(r"onnxrnn\.freeze did not pack .*: (?!it is already packed)"):
         frozen = frozen_copy(module, weights, keeps_packed=weights == torch.float32)
-    return fuse_frozen(frozen, inputs, weights)
+    program = program_for(frozen, inputs, weights)
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        refuse_kept_state(frozen, inputs, buffers_carry=False)
+    return Fused(program)
 
 
-def fuse_frozen(module: nn.Module, inputs: tuple[Any, ...], weights: torch.dtype) -> Fused:
+def program_for(
+    module: nn.Module, inputs: tuple[Any, ...], weights: torch.dtype, most_calls: int = _MOST_CALLS
+) -> Tensor:
+    """Of a module that has been frozen."""
     examples: dict[str, Tensor] = {}
     named = zip(_names_of(module, len(inputs)), inputs, strict=True)
     arguments = {name: structure.describe(x, name, examples) for name, x in named}
@@ -55,13 +64,12 @@ def fuse_frozen(module: nn.Module, inputs: tuple[Any, ...], weights: torch.dtype
             raise ValueError(f"example_inputs must be on the CPU, got {name} on {x.device}")
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
-            run = _Run(module, arguments, list(examples.values()))
+            run = _Run(module, arguments, list(examples.values()), most_calls)
             program = _lower(run, examples, weights)
             _refuse_other_runs(run, examples)
         except NotHeld as reason:
             raise RuntimeError(f"onnxrnn.fuse cannot hold {reason}.") from None
-        refuse_kept_state(module, inputs, buffers_carry=False)
-    return Fused(program)
+    return program
 
 
 def _names_of(module: nn.Module, count: int) -> list[str]:
@@ -79,12 +87,18 @@ def _copy(x: Tensor) -> Tensor:
 class _Run:
     """A recorded call, on copies of the inputs."""
 
-    def __init__(self, module: nn.Module, arguments: dict[str, Any], inputs: list[Tensor]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        arguments: dict[str, Any],
+        inputs: list[Tensor],
+        most_calls: int = _MOST_CALLS,
+    ) -> None:
         self.module, self.arguments = module, arguments
         self.outputs: dict[str, Tensor] = {}
         inputs = [_copy(x) for x in inputs]
         args = structure.build(["tuple", list(arguments.values())], iter(inputs))
-        with Rehearsal(), Recording(inputs) as self.recording:
+        with Rehearsal(), Recording(inputs, most_calls) as self.recording:
             result = module(*args)
         self.results = structure.describe(result, "output", self.outputs)
         self.refs: list[Ref] = [self.recording.ref(x) for x in self.outputs.values()]
@@ -95,17 +109,25 @@ class _Run:
             return False
         pairs = ((n, a.storages[n], b.storages[n]) for n in a.outside if a.storages[n].numel())
         return a.outside == b.outside and all(
-            torch.equal(x.nan_to_num(), y.nan_to_num()) if n in a.literals else x.data_ptr() == y.data_ptr()
+            torch.equal(x.nan_to_num(), y.nan_to_num())
+            if n in a.literals
+            else x.data_ptr() == y.data_ptr()
             for n, x, y in pairs
         )
 
 
 def _lower(run: _Run, examples: dict[str, Tensor], weights: torch.dtype) -> Tensor:
     lowering = Lowering(run.recording, weights, _INPUT)
+    source = source_of(run.module)
+    names = _onnx_names(source.get("input_names"), examples)
     inputs = [
         lowering.add_input(name, ref.storage, _copy(x), _INPUT)
-        for (name, x), ref in zip(examples.items(), run.recording.inputs, strict=True)
+        for name, x, ref in zip(names, examples.values(), run.recording.inputs, strict=True)
     ]
+    if source:  # for `verify`, which then makes up inputs of these sizes
+        source["input_shapes"] |= {
+            x.name: x.shape for x in inputs if x.name in source["input_names"]
+        }
     lowering.replay()
     for port, ref in zip(inputs, run.recording.inputs, strict=True):
         if ref.storage in lowering.written and ref not in run.refs:
@@ -114,7 +136,8 @@ def _lower(run: _Run, examples: dict[str, Tensor], weights: torch.dtype) -> Tens
     for (name, seen), again in zip(run.outputs.items(), results, strict=True):
         if lowering.seed is None and not torch.allclose(seen, again, 1e-3, 1e-4, equal_nan=True):
             raise NotHeld(f"a call whose {name} does not follow from torch's operators alone")
-    outputs = [lowering.add_output(name, x) for name, x in zip(run.outputs, results, strict=True)]
+    names = _onnx_names(source.get("output_names"), run.outputs)
+    outputs = [lowering.add_output(name, x) for name, x in zip(names, results, strict=True)]
     notes = {
         "arguments": run.arguments,
         "results": run.results,
@@ -122,10 +145,14 @@ def _lower(run: _Run, examples: dict[str, Tensor], weights: torch.dtype) -> Tens
         "outputs": [_label(port) for port in outputs],
         "is_random": lowering.seed is not None,
         "layers": Counter(label for _, label in lowering.layers.values()),
-        "onnx_source": getattr(run.module, "onnx_source", ""),
+        "onnx_source": json.dumps(source) if source else "",
     }
     seeds = [lowering.seed] if lowering.seed else []
     return assemble(lowering.builder.code, inputs + seeds, outputs, bool(seeds), notes)
+
+
+def _onnx_names(given: list[str] | None, own: dict[str, Tensor]) -> list[str]:
+    return given if given and len(given) == len(own) else list(own)
 
 
 def _label(port: Port) -> str:

@@ -22,7 +22,7 @@ spec.loader.exec_module(demo)
 
 
 @pytest.fixture
-def run_demo(monkeypatch, capsys, set_threads, compiling_once):
+def run_demo(monkeypatch, capsys, set_threads):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["demo", *map(str, arguments)])
         demo.main()
@@ -46,9 +46,9 @@ def test_the_generated_phrases_are_found_and_the_beep_is_not(run_demo, monkeypat
     np.testing.assert_allclose(segments_in(output), [[1.0, 2.8], [5.3, 6.9]], atol=0.25)
     assert difference_in(output) < 1e-4
     timed = re.findall(r"  (\w[\w, ]+?) +\d+ us +\d+ us", output)
-    assert timed == ["onnxrnn, compiled", "ONNX Runtime", "onnx2fx with onnxrnn", "stock onnx2fx"]
+    assert timed == ["onnxrnn, fused", "ONNX Runtime", "onnx2fx with onnxrnn", "stock onnx2fx"]
     assert re.search(r"in one call of over_time: \d+ us", output)
-    assert type(modules.pop(0)).__name__ == "Package"
+    assert type(modules.pop(0)).__name__ == "Fused"
     uses_ours = [
         any("onnxrnn" in getattr(part, "code", "") for part in module.modules())
         for module in modules

@@ -42,7 +42,7 @@ def own_names(trees):
 def test_no_other_module_reaches_for_a_private_name():
     paths = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "_torch"]
     trees = {path: ast.parse(path.read_text()) for path in paths}
-    standard = {"_exit", "_replace"}  # of os, and of a named tuple
+    standard = {"_exit", "_fields", "_replace"}  # of os, and of a named tuple
     allowed = own_names(trees.values()) | modules.INHERITED.keys() | standard
     found = []
     for path, tree in trees.items():

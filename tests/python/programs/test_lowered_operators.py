@@ -11,7 +11,27 @@ from torch import nn
 import onnxrnn
 from programs.fusing import assert_like_eager, fuse
 
-SPECIAL = [0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2, -2, 2.5, 3, -3, 1e-8, -1e-8, 1e-30, 20, -20, 85, -85]
+SPECIAL = [
+    0.0,
+    -0.0,
+    1,
+    -1,
+    0.5,
+    -0.5,
+    1.5,
+    2,
+    -2,
+    2.5,
+    3,
+    -3,
+    1e-8,
+    -1e-8,
+    1e-30,
+    20,
+    -20,
+    85,
+    -85,
+]
 SPECIAL += [88.5, 100, -100, 5999, -7000, 1e10, -1e10, 1e30, math.inf, -math.inf, math.nan]
 UNARY = """abs neg sign sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sigmoid tanh sin cos
     tan asin acos atan sinh cosh asinh acosh atanh erf floor ceil round trunc frac square relu isnan
@@ -36,7 +56,9 @@ def assert_to_the_last_digits(function, *inputs):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_functions_of_one_argument(dtype, subtests):
-    x = torch.cat([torch.tensor(SPECIAL), torch.randn(600) * torch.logspace(-3, 1.5, 600)]).to(dtype)
+    x = torch.cat([torch.tensor(SPECIAL), torch.randn(600) * torch.logspace(-3, 1.5, 600)]).to(
+        dtype
+    )
     functions = [getattr(torch, name) for name in UNARY.split()]
     for function in functions + [getattr(F, name) for name in ACTIVATIONS.split()]:
         with subtests.test(function.__name__):
@@ -122,7 +144,9 @@ def test_sizes_around_a_vector_and_a_tile(shape):
 
 def test_a_long_sum_stays_accurate():
     x = torch.full((2, 2**20), 0.1)
-    torch.testing.assert_close(fuse(lambda x: x.sum(1), x)(x), x.double().sum(1).float(), rtol=2e-5, atol=0)
+    torch.testing.assert_close(
+        fuse(lambda x: x.sum(1), x)(x), x.double().sum(1).float(), rtol=2e-5, atol=0
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "int32", "int64", "float64"])
@@ -161,7 +185,11 @@ def test_cells(cell):
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("layout", [0, 1])
 def test_operators_with_lengths_resets_and_a_mask(layout, batch):
-    W, R, shape = torch.randn(2, 12, 6) / 3, torch.randn(2, 12, 3), (batch, 5) if layout else (5, batch)
+    W, R, shape = (
+        torch.randn(2, 12, 6) / 3,
+        torch.randn(2, 12, 3),
+        (batch, 5) if layout else (5, batch),
+    )
     options = {"direction": "bidirectional", "layout": layout}
 
     def function(x, lengths, resets, mask, gain):

@@ -79,7 +79,9 @@ def index_select(lowering: Any, out: Tensor, x: Tensor, dim: int, indices: Tenso
 
 @lowers("embedding")
 def embedding(lowering: Any, out: Tensor, table: Tensor, indices: Tensor, *_: Any) -> np.ndarray:
-    return index_select(lowering, out.flatten(0, -2) if out.dim() > 1 else out[None], table, 0, indices.flatten()).reshape(out.shape)
+    return index_select(
+        lowering, out.flatten(0, -2) if out.dim() > 1 else out[None], table, 0, indices.flatten()
+    ).reshape(out.shape)
 
 
 @lowers("gather")
@@ -88,7 +90,9 @@ def gather(
 ) -> np.ndarray:
     if not lowering.varies(indices):
         return as_places(as_numbers(lowering, x, x.dtype).gather(dim, indices))
-    table, wanted = (lowering.value(torch.atleast_1d(each).movedim(dim, -1)) for each in (x, indices))
+    table, wanted = (
+        lowering.value(torch.atleast_1d(each).movedim(dim, -1)) for each in (x, indices)
+    )
     table = table[tuple(map(slice, wanted.shape[:-1]))]
     rows = _take(table.reshape(-1, table.shape[-1], 1), wanted.reshape(-1, wanted.shape[-1]))
     return np.moveaxis(rows.places.reshape(wanted.shape), -1, dim).reshape(out.shape)
@@ -135,7 +139,13 @@ def scatter_add(lowering: Any, out: Tensor, *args: Any) -> Any:
 
 @lowers("index_put", "_index_put_impl", "_unsafe_index_put")
 def index_put(
-    lowering: Any, out: Tensor, x: Tensor, indices: list[Any], source: Tensor, adds: bool = False, *_: Any
+    lowering: Any,
+    out: Tensor,
+    x: Tensor,
+    indices: list[Any],
+    source: Tensor,
+    adds: bool = False,
+    *_: Any,
 ) -> Any:
     if not adds and not any(map(lowering.varies, indices)):
         numbers = [as_numbers(lowering, each, x.dtype) for each in (x, source)]
@@ -144,16 +154,28 @@ def index_put(
         raise NotHeld("it has an instruction only for floats")
     whole, filling = lowering.value(x), lowering.cast(source, x.dtype)
     *skipped, mask = indices
-    if mask is not None and mask.dtype == torch.bool and source.numel() == 1 and all(each is None for each in skipped):
-        is_hit = lowering.value(mask, x.dtype).reshape(*mask.shape, *[1] * (x.dim() - len(skipped) - mask.dim()))
+    if (
+        mask is not None
+        and mask.dtype == torch.bool
+        and source.numel() == 1
+        and all(each is None for each in skipped)
+    ):
+        is_hit = lowering.value(mask, x.dtype).reshape(
+            *mask.shape, *[1] * (x.dim() - len(skipped) - mask.dim())
+        )
         return is_hit.where(whole + filling.reshape() if adds else filling.reshape(), whole)
     axes, flat = _flat_index(lowering, x, indices)
     table = np.moveaxis(whole.places, axes, range(-len(axes), 0))
     rest, first, count = table.shape[: -len(axes)], _first_axis(axes), len(flat.shape)
     shape = (*rest[:first], *flat.shape, *rest[first:])
-    sources = np.broadcast_to(filling.places.reshape(source.shape[-len(shape) :] if shape else ()), shape)
+    sources = np.broadcast_to(
+        filling.places.reshape(source.shape[-len(shape) :] if shape else ()), shape
+    )
     sources = np.moveaxis(sources, range(first, first + count), range(-count, 0))
     written = _written(
-        whole.at(table.reshape(*rest, -1)), flat.reshape(-1), whole.at(sources.reshape(*rest, -1)), adds
+        whole.at(table.reshape(*rest, -1)),
+        flat.reshape(-1),
+        whole.at(sources.reshape(*rest, -1)),
+        adds,
     )
     return np.moveaxis(written.places.reshape(table.shape), range(-len(axes), 0), axes)

@@ -29,7 +29,9 @@ _LAYOUTS = [
 
 def packed_once(lowering: Any, pack: Callable[[], Any], *sources: Any) -> Any:
     """A loop calls a layer many times. A constant may have been written to in between."""
-    key = tuple((x.shape, hash(x.numpy().tobytes())) if isinstance(x, Tensor) else x for x in sources)
+    key = tuple(
+        (x.shape, hash(x.numpy().tobytes())) if isinstance(x, Tensor) else x for x in sources
+    )
     if key not in lowering.packed:
         lowering.packed[key] = pack()
     return lowering.packed[key]
@@ -59,7 +61,8 @@ def run_feedforward(lowering: Any, x: Value, packed: Tensor, form: list[int]) ->
     size = (1, *places.shape[-1 - rank : -1])[-2:] if rank else (1, places.size // inputs)
     images = places.reshape(-1, *size, inputs)
     (height, rows), (width, columns) = (
-        _window_axis(size[axis], is_transposed, *form[6 + 5 * axis : 11 + 5 * axis]) for axis in (0, 1)
+        _window_axis(size[axis], is_transposed, *form[6 + 5 * axis : 11 + 5 * axis])
+        for axis in (0, 1)
     )
     needed = None if rows.all() and columns.all() else np.outer(rows, columns)[..., None]
     source = b.view(images, FLOAT, 1, needed)
@@ -94,7 +97,14 @@ def _in_order(places: np.ndarray, axes: str, order: str) -> np.ndarray:
 
 @lowers("onnxrnn::_packed_lstm", "onnxrnn::_packed_rnn")
 def recurrent(
-    lowering: Any, outs: list[Tensor], x: Tensor, lengths: Any, h: Any, c: Any, packed: Tensor, *rest: Any
+    lowering: Any,
+    outs: list[Tensor],
+    x: Tensor,
+    lengths: Any,
+    h: Any,
+    c: Any,
+    packed: Tensor,
+    *rest: Any,
 ) -> list[Any]:
     hidden, output, directions, layout, _, resets, mask = (*rest, None, None)[:7]
     if x.numel() == 0 or hidden == 0:
@@ -107,21 +117,33 @@ def recurrent(
             return None
         return b.view(_in_order(lowering.places(tensor), axes, "tdnc"), np.dtype(dtype), 1)
 
-    sources = [view(x, x_axes), view(lengths, "n", "int64"), view(h, state_axes), view(c, state_axes)]
+    sources = [
+        view(x, x_axes),
+        view(lengths, "n", "int64"),
+        view(h, state_axes),
+        view(c, state_axes),
+    ]
     sources += [view(flags, flag_axes, "bool") for flags in (resets, mask)]
     # One direction's view serves both, except of a state.
     sources = [
-        each._replace(strides=(each.strides[0], 0, *each.strides[2:])) if each and i not in (2, 3) else each
+        each._replace(strides=(each.strides[0], 0, *each.strides[2:]))
+        if each and i not in (2, 3)
+        else each
         for i, each in enumerate(sources)
     ]
     given = [each for each in sources if each]
     steps, batch = (dict(zip(x_axes, x.shape, strict=True)).get(letter, 1) for letter in "tn")
-    shapes = [(steps, directions, batch, output), *((1, directions, batch, n) for n in (output, hidden))]
+    shapes = [
+        (steps, directions, batch, output),
+        *((1, directions, batch, n) for n in (output, hidden)),
+    ]
     results: list[Any] = [None] * 3
     targets: list[Any] = [None] * 3
     for i, (out, axes) in enumerate(zip(outs, (y_axes, state_axes, state_axes), strict=False)):
         if out.numel():
-            places, targets[i] = b.result(shapes[i], FLOAT, given, (0, 1, 2, 3) if i else (0, 2, 1, 3))
+            places, targets[i] = b.result(
+                shapes[i], FLOAT, given, (0, 1, 2, 3) if i else (0, 2, 1, 3)
+            )
             results[i] = _in_order(places, "tdnc", axes).reshape(out.shape)
     kind = f"{'LSTM' if len(outs) == 3 else 'GRU or RNN'} {x.size(-1)} to {hidden}"
     fields = [_bytes_of(lowering, packed, kind), (steps, batch)]
@@ -140,7 +162,9 @@ def _onnx_layer(name: str, lowering: Any, outs: list[Tensor], *args: Any, **kwar
     if not _are_constant(lowering, call.weights.values()):
         return NotImplemented
     pack = functools.partial(pack_call, name, call.weights, lowering.weights, call.attributes)
-    layer = packed_once(lowering, pack, name, repr([*call.weights, call.attributes]), *call.weights.values())
+    layer = packed_once(
+        lowering, pack, name, repr([*call.weights, call.attributes]), *call.weights.values()
+    )
     return recurrent(lowering, outs, *call.inputs[:4], layer.packed, *layer.form, *call.inputs[4:])
 
 

@@ -15,7 +15,11 @@ _MOVES = [
     *("slice_scatter", "select_scatter", "diagonal_scatter", "slice_backward", "select_backward"),
     *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
     *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
-    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2)),
+    *(
+        f"{kind}{rank}d"
+        for kind in ("upsample_nearest", "_upsample_nearest_exact")
+        for rank in (1, 2)
+    ),
 ]
 
 
@@ -48,7 +52,9 @@ def clone(lowering: Any, out: Tensor, x: Tensor) -> Value:
 
 @lowers("copy", "fill")
 def copy(lowering: Any, out: Tensor, _: Tensor, source: Any, non_blocking: bool = False) -> Value:
-    return lowering.cast(source if isinstance(source, Tensor) else out.new_full([], source), out.dtype)
+    return lowering.cast(
+        source if isinstance(source, Tensor) else out.new_full([], source), out.dtype
+    )
 
 
 @lowers("zero")

@@ -61,7 +61,9 @@ def _power(x: Value, y: Any) -> Value:
 
 def _lerp(start: Value, end: Value, weight: Any) -> Value:
     weight, span = start.like(weight), end - start
-    return (abs(weight) < 0.5).where(weight.call("fma", span, start), (weight - 1).call("fma", span, end))
+    return (abs(weight) < 0.5).where(
+        weight.call("fma", span, start), (weight - 1).call("fma", span, end)
+    )
 
 
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:

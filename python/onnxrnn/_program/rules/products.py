@@ -85,9 +85,13 @@ def product_and_sum(
 
 
 @lowers("convolution", "_convolution")
-def convolution(lowering: Any, out: Tensor, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Value:
+def convolution(
+    lowering: Any, out: Tensor, x: Tensor, weight: Tensor, bias: Any, *rest: Any
+) -> Value:
     rank, (is_transposed, groups) = x.dim() - 2, (rest[3], rest[5])
-    stride, before, dilation, extra = (np.broadcast_to(rest[i] or 0, rank).tolist() for i in (0, 1, 2, 4))
+    stride, before, dilation, extra = (
+        np.broadcast_to(rest[i] or 0, rank).tolist() for i in (0, 1, 2, 4)
+    )
 
     def pack() -> Any:
         after = [size - more for size, more in zip(before, extra, strict=True)]
@@ -123,6 +127,13 @@ def _as_plain(
     spread = np.full((*x.shape[:2], *sizes), ZERO)
     spread[(..., *(slice(None, None, step) for step in stride))] = x.places
     before = (np.array(kernel.shape[2:]) - 1) * dilation - cut
-    spread = spread[(..., *(slice(max(-size, 0), None) for size in before), )]
-    flipped = by_outputs(torch.tensor(kernel.places), groups).flip(list(range(2, len(kernel.shape))))
+    spread = spread[
+        (
+            ...,
+            *(slice(max(-size, 0), None) for size in before),
+        )
+    ]
+    flipped = by_outputs(torch.tensor(kernel.places), groups).flip(
+        list(range(2, len(kernel.shape)))
+    )
     return x.at(spread), x.at(flipped.numpy()), np.maximum(before, 0).tolist()

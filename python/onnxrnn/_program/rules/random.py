@@ -50,7 +50,9 @@ def randn(lowering: Any, out: Tensor, _: Any = None) -> Value:
 def normal(lowering: Any, out: Tensor, *args: Any) -> Value:
     is_in_place = args[0] is out
     mean, deviation = (*args[is_in_place:][:2], *(0, 1)[len(args) - is_in_place :])
-    return randn(lowering, out).call("fma", *(_read(lowering, x, out.dtype) for x in (deviation, mean)))
+    return randn(lowering, out).call(
+        "fma", *(_read(lowering, x, out.dtype) for x in (deviation, mean))
+    )
 
 
 @lowers("exponential")
@@ -69,7 +71,9 @@ def bernoulli(lowering: Any, out: Tensor, x: Tensor, chance: Any = None) -> Valu
 
 
 @lowers("multinomial")
-def multinomial(lowering: Any, out: Tensor, x: Tensor, samples: int, replacement: bool = False) -> Value:
+def multinomial(
+    lowering: Any, out: Tensor, x: Tensor, samples: int, replacement: bool = False
+) -> Value:
     """Each class runs an exponential race at the rate of its weight."""
     if samples > 1 and not replacement:
         raise NotHeld("it has an instruction only for one sample, or with replacement")

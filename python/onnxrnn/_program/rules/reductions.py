@@ -25,7 +25,9 @@ def _reduction(name: str, lowering: Any, out: Tensor, x: Tensor, dim: Any = None
     if name == "mean":
         return value.mean(axes).reshape(*out.shape)
     if value.is_integer and name in ("sum", "prod"):
-        abs(value).clamp(int(name == "prod")).reduce(name, axes).exact()  # so is each partial result
+        abs(value).clamp(int(name == "prod")).reduce(
+            name, axes
+        ).exact()  # so is each partial result
     return wrapped(value.reduce(name, axes), out.dtype).reshape(*out.shape)
 
 
@@ -47,7 +49,9 @@ def place_of_extreme(value: Value, extreme: Value, axes: list[int]) -> Value:
     return is_extreme.where(np.arange(count).reshape(shape), count).reduce("amin", axes)
 
 
-def _arg_extreme(name: str, lowering: Any, out: Tensor, x: Tensor, dim: Any = None, *_: Any) -> Value:
+def _arg_extreme(
+    name: str, lowering: Any, out: Tensor, x: Tensor, dim: Any = None, *_: Any
+) -> Value:
     value, axes = lowering.value(x), _axes(x, dim)
     return place_of_extreme(value, value.reduce(name, axes), axes).reshape(*out.shape)
 
@@ -59,7 +63,9 @@ def _extreme(name: str, lowering: Any, out: Any, x: Tensor, dim: Any = None, *_:
     extreme = value.reduce(name, axes)
     if isinstance(out, Tensor):
         return extreme.reshape(*out.shape)
-    return [each.reshape(*out[0].shape) for each in (extreme, place_of_extreme(value, extreme, axes))]
+    return [
+        each.reshape(*out[0].shape) for each in (extreme, place_of_extreme(value, extreme, axes))
+    ]
 
 
 for _truth_name, _name in [("any", "amax"), ("all", "amin")]:
@@ -84,7 +90,9 @@ RULES["cumprod"] = functools.partial(_running, "mul")
 
 
 @lowers("linalg_vector_norm")
-def norm(lowering: Any, out: Tensor, x: Tensor, order: float = 2, dim: Any = None, *_: Any) -> Value:
+def norm(
+    lowering: Any, out: Tensor, x: Tensor, order: float = 2, dim: Any = None, *_: Any
+) -> Value:
     value, axes = lowering.cast(x, out.dtype), _axes(x, dim)
     if order == 2:
         result = value.reduce("squares", axes).call("sqrt")
@@ -98,7 +106,14 @@ def norm(lowering: Any, out: Tensor, x: Tensor, order: float = 2, dim: Any = Non
 
 
 def _spread(
-    is_root: bool, lowering: Any, out: Any, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+    is_root: bool,
+    lowering: Any,
+    out: Any,
+    x: Tensor,
+    dim: Any = None,
+    *,
+    correction: Any = None,
+    keepdim: bool = False,
 ) -> list[Value]:
     value, axes = lowering.value(x), _axes(x, dim)
     freedom = math.prod(x.size(axis) for axis in axes) - (1 if correction is None else correction)
@@ -158,7 +173,9 @@ def layer_norm(
 
 
 @lowers("native_group_norm")
-def group_norm(lowering: Any, outs: Any, x: Tensor, scale: Any, shift: Any, *rest: Any) -> list[Value]:
+def group_norm(
+    lowering: Any, outs: Any, x: Tensor, scale: Any, shift: Any, *rest: Any
+) -> list[Value]:
     batch, channels, _, groups, eps = rest
     grouped = lowering.value(x).reshape(batch, groups, channels // groups, *x.shape[2:])
     y, *statistics = _standardised(grouped, list(range(2, x.dim() + 1)), eps)
@@ -167,14 +184,19 @@ def group_norm(lowering: Any, outs: Any, x: Tensor, scale: Any, shift: Any, *res
 
 
 @lowers("native_batch_norm")
-def batch_norm(lowering: Any, outs: Any, x: Tensor, scale: Any, shift: Any, *rest: Any) -> list[Any]:
+def batch_norm(
+    lowering: Any, outs: Any, x: Tensor, scale: Any, shift: Any, *rest: Any
+) -> list[Any]:
     mean, variance, is_training, _, eps = rest
     value, shape = lowering.value(x), _by_channel(x)
     if is_training:
         if mean is not None:
             raise NotHeld("it updates its running statistics")
         y, *statistics = _standardised(value, [0, *range(2, x.dim())], eps)
-        return [_affine(lowering, y, scale, shift, shape), *(each.reshape(-1) for each in statistics)]
+        return [
+            _affine(lowering, y, scale, shift, shape),
+            *(each.reshape(-1) for each in statistics),
+        ]
     if any(map(lowering.varies, (scale, variance))):
         factor = 1 / (lowering.value(variance).reshape(*shape) + eps).call("sqrt")
         value = (value - lowering.value(mean).reshape(*shape)) * factor
@@ -193,7 +215,9 @@ def windows(places: np.ndarray, filling: int, outputs: Any, *settings: list[int]
     padded = np.pad(places, margins, constant_values=filling)
     steps = padded.strides[-rank:]
     strides = [*padded.strides[:-rank], *(stride * steps), *(dilation * steps)]
-    return np.lib.stride_tricks.as_strided(padded, (*places.shape[:-rank], *outputs, *kernel), strides)
+    return np.lib.stride_tricks.as_strided(
+        padded, (*places.shape[:-rank], *outputs, *kernel), strides
+    )
 
 
 def _pooled(name: str, x: Value, filling: int, outputs: Any, *settings: Any) -> Value:
@@ -205,15 +229,42 @@ def _pooled(name: str, x: Value, filling: int, outputs: Any, *settings: Any) -> 
 
 
 def _max_pool(
-    rank: int, lowering: Any, outs: Any, x: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, *_: Any
+    rank: int,
+    lowering: Any,
+    outs: Any,
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    *_: Any,
 ) -> list[Any]:
     value = lowering.value(x)
     filling = value.like(-math.inf).places.item()
-    return [_pooled("amax", value, filling, outs[0].shape[-rank:], kernel, stride or kernel, padding, dilation), None]
+    return [
+        _pooled(
+            "amax",
+            value,
+            filling,
+            outs[0].shape[-rank:],
+            kernel,
+            stride or kernel,
+            padding,
+            dilation,
+        ),
+        None,
+    ]
 
 
 def _average_pool(
-    rank: int, lowering: Any, out: Tensor, x: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, *rest: Any
+    rank: int,
+    lowering: Any,
+    out: Tensor,
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    *rest: Any,
 ) -> Value:
     if not x.is_floating_point():
         raise NotHeld("it has an instruction only for floats")

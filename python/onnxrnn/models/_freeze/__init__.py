@@ -10,6 +10,7 @@ from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from ..._packed import Packed, PackedFeedforward, check_storage_type, storage_type_of
+from ..._program.module import Fused
 from ..._torch.modules import has_forward_hooks, own_parameters, weight_names
 from ..._torch.scripting import is_scripted
 from ...nn._accelerate import is_recurrent, obstacle_in
@@ -84,7 +85,7 @@ def _pack(part: nn.Module, whole: nn.Module, weights: torch.dtype) -> str | None
         pack_graph(part, weights)
     elif (
         isinstance(part, Packed)
-        and not isinstance(part, PackedFeedforward)
+        and not isinstance(part, PackedFeedforward | Fused)
         and (stored := storage_type_of(part.packed)) != weights
     ):
         if stored == torch.int8:  # as in a quantised model, which has no other form

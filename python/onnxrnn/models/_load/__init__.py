@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from ..._process.quiet import ignoring_torchscripts_warnings
-from ..._torch.scripting import has_torchscript
-from .package import MANIFEST, Package, read_manifest
 from ..._program.format import MAGIC
 from ..._program.module import load_fused
+from ..._torch.scripting import has_torchscript
+from .package import MANIFEST, Package, read_manifest
 
 _EXPECTED = "path must be TorchScript, an exported program, or a file from onnxrnn.fuse or to_aoti"
 

@@ -30,7 +30,7 @@ def load_as_stored(model: Model) -> tuple[ModelProto, list[tuple[TensorProto, Pa
     if isinstance(model, ModelProto):
         proto, folder = model, None
     elif isinstance(model, str | os.PathLike):
-        proto, folder = _parse(Path(model)), Path(model).parent
+        proto, folder = parse(Path(model).read_bytes(), _label(model)), Path(model).parent
     else:
         raise TypeError(f"model must be a path or an onnx.ModelProto, got {type(model).__name__}")
 
@@ -51,20 +51,19 @@ def _label(model: Model) -> str:
     return "model" if isinstance(model, ModelProto) else repr(os.fspath(model))
 
 
-def _parse(path: Path) -> ModelProto:
-    content = path.read_bytes()
+def parse(content: bytes, label: str) -> ModelProto:
     if content.startswith(_LFS_POINTER):
-        raise ValueError(f"{str(path)!r} {_LFS_REMEDY}")
+        raise ValueError(f"{label} {_LFS_REMEDY}")
     if content[4:8] == b"ORTM":
         raise ValueError(
-            f"{str(path)!r} is in ONNX Runtime's own ORT format; pass the .onnx file that it was "
+            f"{label} is in ONNX Runtime's own ORT format; pass the .onnx file that it was "
             "made from"
         )
     try:
         return onnx.load_model_from_string(content)
     except DecodeError:
         raise ValueError(
-            f"{str(path)!r} cannot be read as an ONNX model: it is truncated, of another format, "
+            f"{label} cannot be read as an ONNX model: it is truncated, of another format, "
             "or nested too deeply"
         ) from None
 

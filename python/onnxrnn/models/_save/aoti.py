@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..._operators.library import library_path
 from ..._packed import storage_types_of
+from ..._process.files import draft_of, writable
 from ..._torch import pytree
 from ..._torch.capture import conditions_on, without_assumptions
 from ..._torch.inductor import compile_package, compiler_names
@@ -24,7 +25,6 @@ from ..._torch.rehearsal import Rehearsal
 from .._freeze import frozen_copy
 from .._load import package
 from .arguments import read_arguments
-from ..._process.files import draft_of, writable
 from .kept_state import refuse_kept_state
 from .program import export_loosely, squeezed_free_sizes
 

@@ -9,6 +9,7 @@ from onnx import ModelProto
 from torch import Tensor, nn
 
 from ..._packed import Packed
+from ..._process.files import writable
 from .._convert import Conversion
 from .._over_time import OverTime
 from .._read.loading import Model, load_as_stored, load_model
@@ -16,7 +17,6 @@ from .._read.signature import source_of
 from .._read.stored import described, fingerprint, places_in
 from .._runtime import ConvertedModule
 from .._runtime.checkpoints import some
-from ..._process.files import writable
 from .writing import put, save
 
 _MARK = "onnxrnn place "

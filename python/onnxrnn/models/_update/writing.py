@@ -9,9 +9,9 @@ from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, num
 from onnx.external_data_helper import set_external_data
 from torch import Tensor
 
+from ..._process.files import draft_of
 from .._read.stored import Place, tensors_in
 from .._read.tensors import to_numpy
-from ..._process.files import draft_of
 
 _ALIGNMENT = 4096  # so that a runtime can map large tensors
 _FIRST_FIELD = b"\x08"  # the tag of ir_version, with which every model starts
