@@ -8,8 +8,8 @@ export PATH=$PWD/.venv/bin:$PATH
 
 # Of a function that several object files hold, the linker keeps any one copy.
 for name in avx2 avx512; do
-  object=build/dev/CMakeFiles/onnxrnn_$name.dir/csrc/cpu/kernel_set.cpp.o
-  if nm --demangle --defined-only "$object" | grep -E ' [TW] ' | grep -v "onnxrnn::cpu::$name::"; then
+  objects=(build/dev/CMakeFiles/onnxrnn_$name.dir/csrc/cpu/{kernel_set,kernels/arrays}.cpp.o)
+  if nm --demangle --defined-only "${objects[@]}" | grep -E ' [TW] ' | grep -v "onnxrnn::cpu::$name::"; then
     echo "These functions of the $name kernels could be linked into code for other processors." >&2
     exit 1
   fi

@@ -30,7 +30,7 @@ ruff check .
 ruff format --check .
 mypy
 python scripts/check_includes.py
-files '*.cpp' '*.h' | xargs clang-format --dry-run --Werror
+files '*.c' '*.cpp' '*.h' | xargs clang-format --dry-run --Werror
 
 # One instruction set stands for all, or the kernels would be checked once for each.
 kernels=(-std=c++20 -Icsrc -DONNXRNN_ISA=probe '-DONNXRNN_ISA_NAME="probe"')
@@ -43,6 +43,8 @@ torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submod
 {
   clang-tidy --quiet csrc/cpu/kernel_set.cpp csrc/cpu/kernels/*.cpp benchmarks/limits.cpp \
     -- "${kernels[@]}"
+  clang-tidy --quiet benchmarks/frames.cpp -- -std=c++20 -Icsrc/runtime
+  clang-tidy --quiet examples/c/*.c tests/python/package/*.c -- -Icsrc/runtime
   clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -isystem "$torch/include" \
     -isystem "$torch/include/torch/csrc/api/include"
 } &

@@ -194,7 +194,7 @@ class Check : public Instruction {
     for (int64_t row = 0; row < frame.rows; ++row) {
       const T* const truths = frame.at<T>(source_, row);
       for (int64_t i = 0; i < shape_.sizes[0]; ++i) {
-        if (truths[i * source_.strides[0]] == 0) frame.fault = message_.c_str();
+        if (truths[i * source_.strides[0]] == 0) frame.fail(message_.c_str());
       }
     }
   }

@@ -67,6 +67,9 @@ struct Frame {
   bool is_trial;                // which must take as much memory as any data could
   const char* fault = nullptr;  // what was wrong with the data. The run goes on, in bounds.
 
+  void fail(const char* message) {
+    if (fault == nullptr) fault = message;  // any later one may only follow from it
+  }
   template <class T>
   T* at(const View& view, int64_t row = 0) const {
     const Region& region = regions[view.region];

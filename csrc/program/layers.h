@@ -95,7 +95,7 @@ class Recurrent : public Instruction {
         for (int64_t n = 0; n < sizes_.batch; ++n) {
           const int64_t length = frame.at<int64_t>(*lengths_, row)[n * lengths_->strides[2]];
           lengths[n] = frame.is_trial ? sizes_.steps : std::clamp<int64_t>(length, 0, sizes_.steps);
-          if (lengths[n] != length) frame.fault = "each of sequence_lens must be in [0, T]";
+          if (lengths[n] != length) frame.fail("each of sequence_lens must be in [0, T]");
         }
         problem.lengths = lengths;
       }

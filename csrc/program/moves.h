@@ -101,7 +101,7 @@ class Copy : public Instruction {
           From value = from.data[row * from.row + column * from.column];
           if (is_flag) value = value != 0;
           if (!fits<From, To>(value)) {
-            frame.fault = "an integer must fit its type, and be below 2^53 in size";
+            frame.fail("an integer must fit its type, and be below 2^53 in size");
             value = 0;
           }
           // NOLINTNEXTLINE(bugprone-signed-char-misuse): these bytes are numbers
@@ -187,7 +187,7 @@ class Gather : public Instruction {
       for_each_index(shape_, 2, [&](const Extents& index) {
         double entry = frame.at<double>(indices_, row)[offset_of(indices_, index, 2)];
         if (!(entry >= 0 && entry < static_cast<double>(entries_))) {
-          frame.fault = message_.c_str();
+          frame.fail(message_.c_str());
           entry = 0;
         }
         const T* const from = frame.at<T>(table_, row) +

@@ -18,9 +18,12 @@ endif()
 find_package(Threads REQUIRED)
 
 add_executable(onnxrnn_tests core_test.cpp engine_test.cpp feedforward_test.cpp int8_test.cpp
-               kernels_test.cpp packed_test.cpp threads_test.cpp)
+               kernels_test.cpp packed_test.cpp program_test.cpp threads_test.cpp)
 target_include_directories(onnxrnn_tests PRIVATE .)
-target_link_libraries(onnxrnn_tests PRIVATE onnxrnn_feedforward GTest::gtest_main Threads::Threads)
+target_link_libraries(onnxrnn_tests PRIVATE onnxrnn_program onnxrnn_runtime GTest::gtest_main
+                      Threads::Threads)
+target_compile_definitions(onnxrnn_tests PRIVATE
+                           ONNXRNN_SAVED="${PROJECT_SOURCE_DIR}/tests/python/compatibility/saved")
 
 # AVX-512's vector width and tiles in AVX2's instructions, so that they are tested on any machine.
 option(ONNXRNN_EMULATE_AVX512 "Also test 64-byte vectors without AVX-512 instructions" OFF)

@@ -11,7 +11,8 @@ INSTRUCTIONS, FUNCTIONS, REDUCTIONS = torch.ops.onnxrnn._program_names()
 
 FLOAT, DOUBLE = np.dtype("float32"), np.dtype("float64")
 # In the order of their numbers. Arithmetic is in the first two, and integers use the second.
-TYPES = [FLOAT, DOUBLE, *map(np.dtype, ["bool", "uint8", "int8", "int16", "int32", "int64"])]
+TYPES: list[np.dtype] = [FLOAT, DOUBLE]
+TYPES += map(np.dtype, ["bool", "uint8", "int8", "int16", "int32", "int64"])
 CONSTANT = 0  # the lowest level of a buffer
 
 Shape = tuple[int, ...]

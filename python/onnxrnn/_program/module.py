@@ -62,11 +62,12 @@ class Fused(Packed):
         notes = read_notes(self.packed)
         _, arena = torch.ops.onnxrnn._check_program(self.packed)
         counts = Counter(notes["instructions"])
+        kinds = ", ".join(f"{count} {name}" for name, count in counts.most_common())
         return "\n".join(
             [
                 f"inputs: {', '.join(notes['inputs'])}",
                 f"outputs: {', '.join(notes['outputs'])}",
-                f"instructions: {counts.total()} ({', '.join(f'{n} {x}' for x, n in counts.most_common())})",
+                f"instructions: {counts.total()} ({kinds})",
                 f"weights: {notes['constants']:,} bytes",
                 f"scratch: {arena:,} bytes for each stream",
                 *(f"  {n} x {layer}" for layer, n in notes["layers"].items()),

@@ -66,7 +66,7 @@ def _as_map(chain: list[Function]) -> Instruction:
 def without_plain_copies(
     code: list[Instruction], ports: Collection[Buffer]
 ) -> tuple[list[Instruction], Homes]:
-    """A buffer that is copied whole into a stretch of another is written there in the first place."""
+    """A buffer that is copied whole into a stretch of another is written there at once."""
     homes: Homes = {}
     kept = []
     for each in code:

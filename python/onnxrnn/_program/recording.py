@@ -69,7 +69,7 @@ class Recording:
 
     def ref(self, x: Tensor, is_new: bool = False) -> Ref:
         if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or not x.is_cpu:
-            self.obstacle = f"a {type(x).__name__} of {x.layout} on {x.device}, as it takes only plain, dense tensors on the CPU"
+            self.obstacle = f"a {type(x).__name__} on {x.device}: it takes plain, dense CPU tensors"
             return Ref(-1, x.dtype, 0, (), ())
         address = x.untyped_storage().data_ptr() if x.numel() else -len(self.storages) - 1
         if address not in self._numbers:
@@ -77,7 +77,8 @@ class Recording:
             if not is_new:
                 self.outside.append(len(self.storages))
             self.storages.append(x)
-        return Ref(self._numbers[address], x.dtype, x.storage_offset(), x.shape, x.stride())
+        offset: Any = x.storage_offset()
+        return Ref(self._numbers[address], x.dtype, offset, x.shape, x.stride())
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,7 +86,8 @@ def _runs(starts: np.ndarray) -> dict[tuple[int, int, int], list[int]]:
     """Cuts the pairs into evenly spaced runs, and groups those by their length and steps."""
     steps = np.diff(starts, axis=0)
     lasts = [*(np.flatnonzero((steps[1:] != steps[:-1]).any(1)) + 1).tolist(), len(steps)]
-    runs, first = defaultdict(list), 0
+    runs: dict[Any, list[int]] = defaultdict(list)
+    first = 0
     for last, following in zip(lasts, [*lasts[1:], len(steps)], strict=True):
         if last < first:
             continue

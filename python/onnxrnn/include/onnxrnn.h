@@ -46,9 +46,9 @@ ONNXRNN_API onnxrnn_model* onnxrnn_share(const onnxrnn_model* model, int64_t max
 
 /* Runs one call for each stream. It allocates nothing and takes no lock.
 
-   There is a buffer for each port, in order. Each is contiguous, with the streams as a leading axis.
-   An output may be an input's buffer too, as suits a state. Returns 0 on success. After a failure
-   the outputs' values are unspecified. */
+   There is a buffer for each port, in order. Each is contiguous, with the streams as a leading
+   axis. An output may be an input's buffer too, as suits a state. Returns 0 on success. After a
+   failure the outputs' values are unspecified. */
 ONNXRNN_API int onnxrnn_run(onnxrnn_model* model, const void* const* inputs, void* const* outputs,
                             int64_t streams);
 

@@ -1,4 +1,4 @@
-"""Operators with indices. Constant ones make a move; those from data are checked as they are used."""
+"""Operators with indices. Constant ones make a move, and those from data are checked."""
 
 import math
 from typing import Any

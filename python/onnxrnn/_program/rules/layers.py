@@ -74,7 +74,7 @@ def run_feedforward(lowering: Any, x: Value, packed: Tensor, form: list[int]) ->
     return x.at(result.reshape(shape).transpose(np.argsort(order)))
 
 
-def _window_axis(size: int, is_transposed: int, *axis: int) -> tuple[int, np.ndarray]:
+def _window_axis(size: int, is_transposed: int, *axis: int) -> tuple[int, Any]:
     """The size of the result, and which inputs it depends on. A dilated window skips most."""
     kernel, stride, dilation, before, after = axis
     span, taps = (kernel - 1) * dilation + 1, np.arange(kernel) * dilation - before
@@ -106,7 +106,8 @@ def recurrent(
     packed: Tensor,
     *rest: Any,
 ) -> list[Any]:
-    hidden, output, directions, layout, _, resets, mask = (*rest, None, None)[:7]
+    hidden, output, directions, layout = rest[:4]
+    resets, mask = [*rest, None, None][5:7]
     if x.numel() == 0 or hidden == 0:
         raise NotHeld("it has no steps, no inputs or no units")
     b, (x_axes, y_axes, state_axes) = lowering.builder, _LAYOUTS[layout]

@@ -100,9 +100,9 @@ def convolution(
         layer = Feedforward(kernel, shift, groups, is_transposed, stride, dilation, before, after)
         return layer.pack(torch.float32, True)
 
-    if rank <= 2 and _is_packable(lowering, weight, bias):
-        if layer := packed_once(lowering, pack, weight, bias, repr(rest)):
-            return run_feedforward(lowering, lowering.value(x), layer.packed, layer.form)
+    is_packable = rank <= 2 and _is_packable(lowering, weight, bias)
+    if is_packable and (layer := packed_once(lowering, pack, weight, bias, repr(rest))):
+        return run_feedforward(lowering, lowering.value(x), layer.packed, layer.form)
 
     value, kernel = lowering.value(x), lowering.value(weight)
     if is_transposed:
@@ -122,9 +122,9 @@ def convolution(
 def _as_plain(
     x: Value, kernel: Value, groups: int, stride: list[int], cut: list[int], dilation: list[int]
 ) -> tuple[Value, Value, list[int]]:
-    """A transposed convolution is a plain one, with a flipped kernel, on an input spread with zeros."""
+    """A transposed convolution is a plain one with a flipped kernel, on an input with gaps."""
     sizes = [(size - 1) * step + 1 for size, step in zip(x.shape[2:], stride, strict=True)]
-    spread = np.full((*x.shape[:2], *sizes), ZERO)
+    spread: Any = np.full((*x.shape[:2], *sizes), ZERO)
     spread[(..., *(slice(None, None, step) for step in stride))] = x.places
     before = (np.array(kernel.shape[2:]) - 1) * dilation - cut
     spread = spread[

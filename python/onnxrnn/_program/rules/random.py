@@ -48,8 +48,8 @@ def randn(lowering: Any, out: Tensor, _: Any = None) -> Value:
 
 @lowers("normal")
 def normal(lowering: Any, out: Tensor, *args: Any) -> Value:
-    is_in_place = args[0] is out
-    mean, deviation = (*args[is_in_place:][:2], *(0, 1)[len(args) - is_in_place :])
+    given = list(args[1:3] if args[0] is out else args[:2])
+    mean, deviation = given + [0, 1][len(given) :]
     return randn(lowering, out).call(
         "fma", *(_read(lowering, x, out.dtype) for x in (deviation, mean))
     )

@@ -205,7 +205,7 @@ def batch_norm(
     return [_affine(lowering, value - lowering.value(mean).reshape(*shape), factor, shift, shape)]
 
 
-def windows(places: np.ndarray, filling: int, outputs: Any, *settings: list[int]) -> np.ndarray:
+def windows(places: np.ndarray, filling: int, outputs: Any, *settings: Any) -> np.ndarray:
     """[..., *outputs, *kernel], from the kernel, stride, padding and dilation of the last axes."""
     rank = len(outputs)
     kernel, stride, padding, dilation = (np.broadcast_to(each, rank) for each in settings)

@@ -44,7 +44,7 @@ def to_aoti(
     path: str | os.PathLike[str],
     dynamic_shapes: Any = None,
 ) -> None:
-    """Freeze a module and compile it to an AOTInductor package, the fastest form on a CPU.
+    """Freeze a module and compile it to an AOTInductor package, whose sizes may be free.
 
     This needs a C++ compiler, and takes from some seconds to a few minutes. `onnxrnn.load` runs
     the package, with the same minor version of torch and on a processor that has this one's

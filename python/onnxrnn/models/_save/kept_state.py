@@ -50,7 +50,7 @@ def refuse_kept_state(module: nn.Module, inputs: tuple[Any, ...], buffers_carry:
         if not _same(expected, _run(used, inputs)):
             raise RuntimeError(
                 f"the module keeps state in {repr(changed[0]) if changed else 'an attribute'} from "
-                "one call to the next, and this form of it would start from the same state each time. "
+                "one call to the next, and this form would start from the same state each time. "
                 "Take the state as an argument, and return the new one."
             )
         if not changed:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..._process.quiet import ignoring_torchscripts_warnings
+from ..._program.module import Fused
 from ..._torch.scripting import has_torchscript
 from .. import _runtime
 from .._copying import memo_for
@@ -38,6 +39,8 @@ def to_torchscript(
     inputs, dynamic_shapes = read_arguments(module, example_inputs, dynamic_shapes)
 
     with ignoring_torchscripts_warnings():
+        if isinstance(module, Fused):
+            return torch.jit.script(module)
         refusal = None
         if any(isinstance(each, _runtime.ConvertedModule) for each in module.modules()):
             try:

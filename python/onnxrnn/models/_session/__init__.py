@@ -21,6 +21,8 @@ from .._convert import convert
 from .._freeze import freeze
 from .._fuse import program_for
 from .._read.loading import load_model, parse
+from .._read.signature import source_of
+from .._read.tensors import from_numpy, to_numpy
 from .plans import History, Plan, Plans
 from .ports import ModelMetadata, NodeArg, checked_feed
 
@@ -38,7 +40,7 @@ class InferenceSession:
     Args:
         path_or_bytes: An ONNX model that `convert` takes.
         sess_options: ONNX Runtime's `SessionOptions`. Only `intra_op_num_threads` counts.
-        providers: As in ONNX Runtime. The model runs on the CPU, with a warning if that is not first.
+        providers: As in ONNX Runtime. The model runs on the CPU in any case.
         weights: How the weights are stored, as in `freeze`.
     """
 
@@ -70,7 +72,9 @@ class InferenceSession:
             x.values.name for x in graph.sparse_initializer
         }
         self._inputs = [NodeArg.read(info) for info in graph.input if info.name not in stored]
-        self._outputs = [NodeArg.read(info) for info in graph.output]
+        module = convert(model)
+        known = source_of(module)["output_shapes"]
+        self._outputs = [NodeArg.read(info, known[info.name]) for info in graph.output]
         self._metadata = ModelMetadata.read(model)
         self._names = [each.name for each in self._inputs]
         self._places = {each.name: index for index, each in enumerate(self._outputs)}
@@ -81,7 +85,7 @@ class InferenceSession:
         }
         self._weights = weights
         self._threads = max(getattr(sess_options, "intra_op_num_threads", 0), 0) or 2**15
-        self._module = _frozen(convert(model), weights)
+        self._module = _frozen(module, weights)
 
         self._choosing: list[int] = []  # the inputs whose values are part of a plan's key
         self._plans = Plans(all(type(n) is int for each in self._inputs for n in each.shape))
@@ -123,7 +127,7 @@ class InferenceSession:
             return [results[self._places[name]] for name in output_names]
         except (KeyError, TypeError):
             raise ValueError(
-                f"output_names must be a list of some of {list(self._places)!a}, got {output_names!a}"
+                f"output_names must list some of {list(self._places)!a}, got {output_names!a}"
             ) from None
 
     def __repr__(self) -> str:
@@ -174,7 +178,7 @@ class InferenceSession:
             inputs = pytree.tree_map_only(np.ndarray, _as_tensor, arrays)
             result = self._module.forward(*inputs)  # calling the module would print each failure
         results = [result] if len(self._outputs) == 1 else list(result)
-        results = pytree.tree_map_only(Tensor, lambda x: x.contiguous().numpy(), results)
+        results = pytree.tree_map_only(Tensor, lambda x: to_numpy(x.contiguous()), results)
         self._last = plan if plan and not plan.program else Plan("")
         if key is not None and plan is None:
             with self._lock:
@@ -252,4 +256,6 @@ def _frozen(module: nn.Module, weights: torch.dtype) -> nn.Module:
 
 
 def _as_tensor(array: np.ndarray) -> Tensor:
+    if array.dtype.kind == "V":  # a type that NumPy itself lacks, such as bfloat16
+        return from_numpy(array)
     return torch.from_numpy(np.require(array, requirements=["C", "A", "W", "E"]))

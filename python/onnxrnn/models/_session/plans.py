@@ -45,7 +45,7 @@ class Plans:
 
     def note_frozen_call(self, key: Any, seconds: float) -> History | None:
         """Returns the key's history if it is now worth a plan."""
-        history = self.histories[key] = self.histories.pop(key, None) or History()
+        history = self.histories[key] = self.histories.pop(key, History())
         if len(self.histories) > _MOST_HISTORIES:
             self.histories.popitem(last=False)
         history.calls += 1

@@ -18,9 +18,15 @@ class NodeArg:
     shape: list[int | str | None]
 
     @classmethod
-    def read(cls, info: ValueInfoProto) -> "NodeArg":
-        dims = info.type.tensor_type.shape.dim
-        return cls(info.name, _type_name(info.type), [_size_of(dim) for dim in dims])
+    def read(cls, info: ValueInfoProto, known: list[int | None] | None = None) -> "NodeArg":
+        """A size that is `known` takes the place of one that the file leaves free."""
+        shape = [_size_of(dim) for dim in info.type.tensor_type.shape.dim]
+        if known and not info.type.tensor_type.HasField("shape"):
+            shape = list(known)
+        elif known and len(known) == len(shape):
+            pairs = zip(shape, known, strict=True)
+            shape = [own if isinstance(own, int) or size is None else size for own, size in pairs]
+        return cls(info.name, _type_name(info.type), shape)
 
 
 @dataclass(frozen=True)
