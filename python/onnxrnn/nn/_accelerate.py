@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 from onnxrnn._torch.scripting import is_scripted
 from onnxrnn.nn._cells import GRUCell, LSTMCell, RNNCell
 from onnxrnn.nn._classes import parts_of, put_in_front, set_class
+from onnxrnn.nn._hints import questions_about
 from onnxrnn.nn._layers import GRU, LSTM, RNN
 from onnxrnn.nn._tools import Replacement
 
@@ -43,14 +44,21 @@ def accelerate(model: Model) -> Model:
             "or RNN of torch.nn, and no cell of one",
             stacklevel=2,
         )
+    layers = {name: layer for name, layer in layers.items() if not isinstance(layer, Replacement)}
+    asked, doubts = questions_about(model, packs=False)
     for name, layer in layers.items():
-        if isinstance(layer, Replacement):
-            continue
-        if obstacle := obstacle_in(layer):
+        if obstacle := obstacle_in(layer) or asked.get(layer):
             place = f"'{name}'" if name else "the model"
             warnings.warn(f"onnxrnn.accelerate left {place} as it is: {obstacle}", stacklevel=2)
         else:
             put_in_front(layer, _REPLACEMENTS[_original_class(layer)])  # type: ignore[index]
+    if any(isinstance(layer, Replacement) for layer in layers.values()):
+        for doubt in sorted(doubts):
+            warnings.warn(
+                f"{doubt}, and onnxrnn.accelerate has changed those of the recurrent layers. "
+                "Compare the results.",
+                stacklevel=2,
+            )
     return model
 
 

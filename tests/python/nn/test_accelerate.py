@@ -240,3 +240,23 @@ def test_a_model_without_recurrent_layers_gets_a_warning():
 def test_something_else_than_a_module():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got dict"):
         onnxrnn.accelerate({})
+
+
+class AsksForTheType(Model):
+    def forward(self, x):
+        return [layer(x)[0] for layer in self.layers if type(layer) is torch.nn.LSTM]
+
+
+class AsksForSomeType(Model):
+    def forward(self, x, kind):
+        return [layer(x)[0] for layer in self.layers if type(layer) is kind]
+
+
+def test_a_test_for_the_exact_type_keeps_its_layer_or_gets_a_warning():
+    model = AsksForTheType(torch.nn.LSTM(5, 5), torch.nn.GRU(5, 5))
+    expected = model(X)
+    with pytest.warns(UserWarning, match="left 'layers.0' as it is: .* an exact type"):
+        assert_same(onnxrnn.accelerate(model)(X), expected)
+    assert [type(layer) for layer in model.layers] == [torch.nn.LSTM, onnxrnn.nn.GRU]
+    with pytest.warns(UserWarning, match="an exact type, .* Compare the results"):
+        onnxrnn.accelerate(AsksForSomeType(torch.nn.LSTM(5, 5)))

@@ -179,3 +179,77 @@ def test_a_fixed_length_changes_nothing_for_a_convolution(storage):
     )
     assert len(fixed.graph.nodes) == len(free.graph.nodes)
     assert_same(fixed(torch.tensor(x)), expected_outputs(model, [x])[0])
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(8, 8), nn.Sequential(nn.Linear(8, 8))
+        self.kind = nn.Linear
+
+
+class ExactLinear(Parts):
+    def forward(self, x):
+        return [each(x).relu() for each in self.head if type(each) == nn.Linear]  # noqa: E721
+
+
+class ExactLSTM(Parts):
+    def forward(self, x):
+        return self.rnn(x)[1][0 if self.rnn.__class__ is nn.LSTM else 1]
+
+
+class FirstOfLinear(Parts):
+    def forward(self, x):
+        return [next(each.parameters()) @ x for each in self.head if isinstance(each, nn.Linear)]
+
+
+class NamedParameters(Parts):
+    def forward(self, x):
+        return x * sum(each.norm() for _, each in self.rnn.named_parameters())
+
+
+class ParametersOfContainer(Parts):
+    def forward(self, x):
+        return x * sum(each.norm() for each in self.head.parameters())
+
+
+class Harmless(Parts):
+    def forward(self, x):
+        x = x[0] if type(x) is tuple else x.type(next(self.parameters()).dtype)
+        assert x.device.type == "cpu", type(self).__name__
+        return self.head(self.rnn(x)[0])
+
+
+@pytest.mark.parametrize(
+    ("asker", "packed"),
+    [
+        (ExactLinear, 1),
+        (ExactLSTM, 1),
+        (FirstOfLinear, 1),
+        (NamedParameters, 1),
+        (ParametersOfContainer, 1),
+        (Harmless, 2),
+    ],
+)
+def test_a_layer_that_the_model_asks_about_stays(asker, packed, recwarn):
+    model = asker()
+    frozen = onnxrnn.freeze(model)
+    assert len(recwarn) == (asker in (ExactLSTM, NamedParameters))
+    assert sum(key.endswith("packed") for key in frozen.state_dict()) == packed
+    assert_same(frozen(X), model(X))
+
+
+class UnknownType(Parts):
+    def forward(self, x):
+        return type(self.head[0]) is self.kind
+
+
+class OwnParameters(Parts):
+    def forward(self, x):
+        return sum(each.norm() for each in self.parameters())
+
+
+@pytest.mark.parametrize("asker", [UnknownType, OwnParameters])
+def test_a_question_that_may_be_about_a_layer_gets_a_warning(asker):
+    with pytest.warns(UserWarning, match=f"{asker.__name__}.forward seems to .* Compare"):
+        onnxrnn.freeze(asker())

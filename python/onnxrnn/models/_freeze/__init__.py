@@ -15,12 +15,12 @@ from ..._torch.scripting import is_scripted
 from ...nn._accelerate import is_recurrent, obstacle_in
 from ...nn._cells import WEIGHTS, pack_cell
 from ...nn._frozen import pack_stack
+from ...nn._hints import layers_with_used_weights, questions_about, use_of_recurrent_weights
 from ...nn._sealed import Sealed, pack_feedforward
 from .._copying import memo_for
 from .._over_time import OverTime
 from .computed_weights import settle_weights
 from .graphs import pack_graph
-from .weight_uses import layers_with_used_weights, use_of_recurrent_weights
 
 _FEEDFORWARD = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 
@@ -61,13 +61,20 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         result = copy.deepcopy(module, memo_for(module))
         result.eval()
+        asked, doubts = questions_about(result, packs=True)
         for name, each in list(result.named_modules()):
             if keeps_packed and isinstance(each, Packed):
                 continue
-            if obstacle := _pack(each, result, weights):
+            if obstacle := _pack(each, result, weights, asked):
                 place = f"'{name}'" if name else "the module"
                 warnings.warn(f"onnxrnn.freeze did not pack {place}: {obstacle}", stacklevel=3)
-        _pack_feedforward_layers(result, weights)
+        _pack_feedforward_layers(result, weights, asked)
+    for doubt in sorted(doubts) if _count_packed(result) > _count_packed(module) else ():
+        warnings.warn(
+            f"{doubt}, and a layer that onnxrnn.freeze has packed is of a subclass, without its "
+            "parameters. Compare the results.",
+            stacklevel=3,
+        )
     for each in result.modules():
         if isinstance(each, OverTime):
             each.forget_plans()
@@ -76,8 +83,16 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
     return result
 
 
-def _pack(part: nn.Module, whole: nn.Module, weights: torch.dtype) -> str | None:
+def _count_packed(model: nn.Module) -> int:
+    return sum(isinstance(each, Sealed) for each in model.modules())
+
+
+def _pack(
+    part: nn.Module, whole: nn.Module, weights: torch.dtype, asked: dict[nn.Module, str]
+) -> str | None:
     """In place. Returns the reason if it cannot."""
+    if part in asked and is_recurrent(part) and not isinstance(part, Sealed):
+        return asked[part]
     if isinstance(part, fx.GraphModule | nn.RNNBase | nn.RNNCellBase):
         settle_weights(part)
     if isinstance(part, fx.GraphModule):
@@ -105,8 +120,10 @@ def _use_of_weights(layer: nn.Module, whole: nn.Module) -> str | None:
     return use_of_recurrent_weights(layer, names, whole)
 
 
-def _pack_feedforward_layers(model: nn.Module, weights: torch.dtype) -> None:
-    kept = layers_with_used_weights(model)
+def _pack_feedforward_layers(
+    model: nn.Module, weights: torch.dtype, asked: dict[nn.Module, str]
+) -> None:
+    kept = layers_with_used_weights(model) | asked.keys()
     for layer in list(model.modules()):
         if type_before_parametrizations(layer) in _FEEDFORWARD and layer not in kept:
             settle_weights(layer)
