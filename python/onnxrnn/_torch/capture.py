@@ -4,6 +4,7 @@ Most of this is slow to import, so each function imports what it needs.
 """
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,20 @@ def is_export_at_its_root() -> bool:
     return mode is not None and len(mode.tracer.module_stack) == 1  # its own wrapper
 
 
+class _OnlyForOurLayers(int):
+    """A value of `allow_rnn` that is false while Dynamo asks it about a layer that is not ours.
+
+    Traced, torch's own layers are unrolled for each length, and an LSTM fails to train. If the
+    code that asks ever changes, this is simply true.
+    """
+
+    def __bool__(self) -> bool:
+        asker = sys._getframe(1)
+        layer = asker.f_locals.get("value") if asker.f_code.co_name == "wrap_module" else None
+        classes = type(layer).__mro__
+        return layer is None or any(cls.__module__.startswith("onnxrnn.") for cls in classes)
+
+
 @functools.cache
 def let_dynamo_trace_recurrent_layers() -> None:
     """It refuses any instance of torch.nn's LSTM, GRU or RNN unless `allow_rnn` is on.
@@ -47,7 +62,7 @@ def let_dynamo_trace_recurrent_layers() -> None:
     """
 
     def switch_on(config: Any) -> None:
-        config._config["allow_rnn"].default = True
+        config._config["allow_rnn"].default = _OnlyForOurLayers(True)
 
     when_imported("torch._dynamo.config", switch_on)
 

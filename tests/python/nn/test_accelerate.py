@@ -260,3 +260,13 @@ def test_a_test_for_the_exact_type_keeps_its_layer_or_gets_a_warning():
     assert [type(layer) for layer in model.layers] == [torch.nn.LSTM, onnxrnn.nn.GRU]
     with pytest.warns(UserWarning, match="an exact type, .* Compare the results"):
         onnxrnn.accelerate(AsksForSomeType(torch.nn.LSTM(5, 5)))
+
+
+def test_torchs_own_layers_still_break_the_graph():
+    model, graphs = Model(onnxrnn.nn.GRU(5, 5), torch.nn.LSTM(5, 5)), []
+
+    def both(x):
+        return model.layers[1](model.layers[0](x)[0])[0]
+
+    assert_same(torch.compile(both, backend=lambda g, _: graphs.append(g.code) or g)(X), model(X))
+    assert "nn_gru" in graphs[0] and "lstm" not in "".join(graphs)
