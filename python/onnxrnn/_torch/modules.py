@@ -18,6 +18,7 @@ INHERITED = {
     "_flat_weights": "TorchScript cannot look a weight up by its name",
     "_flat_weights_names": "the names that go with those",
     "_graph": "an FX module's graph, behind the property that we override",
+    "_init_flat_weights": "it lists computed weights too, which cannot be copied",
     "_load_from_state_dict": "it is reached when a parent loads, which `load_state_dict` is not",
     "_modules": "as `_buffers`",
     "_parameters": "as `_buffers`",

@@ -45,6 +45,13 @@ def _listed_weights(stack: Any, first: int, count: int) -> list[Any]:
     return stack._flat_weights[first : first + count]
 
 
+class _ComputedWeights(list[Any]):
+    """Its copy is a plain list without the autograd graph, which `copy.deepcopy` refuses."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ([x if x is None or x.is_leaf else x.detach() for x in self],)
+
+
 class Stack(Forward, torch.nn.RNNBase):
     """The base of the layers.
 
@@ -58,6 +65,11 @@ class Stack(Forward, torch.nn.RNNBase):
     def __setstate__(self, state: dict[str, Any]) -> None:
         let_dynamo_trace_recurrent_layers()
         super().__setstate__(state)
+
+    def _init_flat_weights(self) -> None:
+        super()._init_flat_weights()
+        if any(x is not None and not x.is_leaf for x in self._flat_weights):
+            self._flat_weights = _ComputedWeights(self._flat_weights)
 
     def _handed_over(self, input: Any, hx: Any) -> Any:
         return super().forward(input, hx) if belongs_to_torch(input) else None

@@ -270,3 +270,12 @@ def test_torchs_own_layers_still_break_the_graph():
 
     assert_same(torch.compile(both, backend=lambda g, _: graphs.append(g.code) or g)(X), model(X))
     assert "nn_gru" in graphs[0] and "lstm" not in "".join(graphs)
+
+
+def test_a_parametrized_layer_can_be_copied_after_a_step():
+    layer = onnxrnn.accelerate(parametrizations.weight_norm(torch.nn.GRU(5, 5), "weight_hh_l0"))
+    layer(X)[0].sum().backward()
+    twin = copy.deepcopy(layer)
+    twin.zero_grad()
+    twin(X)[0].sum().backward()
+    assert_same(*([x.grad for x in each.parameters()] for each in (twin, layer)))
