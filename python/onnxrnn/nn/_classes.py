@@ -4,6 +4,8 @@ Files written by `torch.save` name `blank_layer`.
 """
 
 import functools
+import operator
+import warnings
 from typing import Any
 
 from torch import nn
@@ -38,7 +40,8 @@ def set_class(layer: nn.Module, cls: type) -> None:
 def _combined(front: type, own: Any) -> type:
     def __reduce__(layer: nn.Module) -> tuple[Any, ...]:
         state = layer.__getstate__()  # with which torch refuses a parametrized module
-        return blank_layer, (_PICKLE_VERSION, *_plain_classes(type(layer))), state
+        classes = [_Local(x) if _is_local(x) else x for x in _plain_classes(type(layer))]
+        return blank_layer, (_PICKLE_VERSION, *classes), state
 
     members = {"_parts": (front, own), "__init__": own.__init__, "__reduce__": __reduce__}
     return type(own.__name__, (front, own), members | {"__module__": front.__module__})
@@ -49,12 +52,35 @@ def _plain_classes(cls: type) -> list[type]:
     return [parts[0], *_plain_classes(parts[1])] if (parts := parts_of(cls)) else [cls]
 
 
-def blank_layer(version: int, *classes: type) -> nn.Module:
+def _is_local(cls: type) -> bool:
+    return "<locals>" in cls.__qualname__
+
+
+class _Local:
+    """A class that a copy keeps, but that no pickle can name. It has only an `__init__` to lose."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __deepcopy__(self, memo: Any) -> type:
+        return self.cls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        base = next(x for x in self.cls.__mro__ if issubclass(x, nn.Module) and not _is_local(x))
+        warnings.warn(
+            f"{self.cls.__qualname__} is local, so its layer is saved as a {base.__name__}",
+            stacklevel=2,
+        )
+        return operator.getitem, ([base], 0)
+
+
+def blank_layer(version: int, *classes: Any) -> nn.Module:
     if version > _PICKLE_VERSION:
         raise RuntimeError(
             f"the layer was saved in format {version}, and this onnxrnn reads up to "
             f"{_PICKLE_VERSION}: upgrade it"
         )
+    classes = tuple(x.cls if isinstance(x, _Local) else x for x in classes)  # from copy.copy
     layer = nn.Module()
     set_class(layer, functools.reduce(lambda own, front: _combined(front, own), classes[::-1]))
     return layer

@@ -279,3 +279,15 @@ def test_a_parametrized_layer_can_be_copied_after_a_step():
     twin.zero_grad()
     twin(X)[0].sum().backward()
     assert_same(*([x.grad for x in each.parameters()] for each in (twin, layer)))
+
+
+@pytest.mark.parametrize("change", [onnxrnn.accelerate, onnxrnn.freeze])
+def test_a_local_subclass_is_kept_by_copies_and_left_out_of_a_pickle(change):
+    class Local(torch.nn.GRU):
+        pass
+
+    expected = (original := Local(5, 5))(X)
+    layer = change(original)
+    assert isinstance(copy.copy(layer), Local) and isinstance(copy.deepcopy(layer), Local)
+    with pytest.warns(UserWarning, match="Local is local, so its layer is saved as a GRU"):
+        assert_same(pickle.loads(pickle.dumps(layer))(X), expected)
