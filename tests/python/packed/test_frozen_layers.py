@@ -253,3 +253,14 @@ class OwnParameters(Parts):
 def test_a_question_that_may_be_about_a_layer_gets_a_warning(asker):
     with pytest.warns(UserWarning, match=f"{asker.__name__}.forward seems to .* Compare"):
         onnxrnn.freeze(asker())
+
+
+@pytest.mark.filterwarnings("ignore:.*a name that a packed layer needs")
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("linear", "form"), ("linear", "empty"), ("lstm cell", "packed"), ("rnn", "packed_layers")],
+)
+def test_a_layers_own_attribute_is_not_overwritten(kind, name):
+    setattr(layer := LAYERS[kind](), name, "own")
+    assert getattr(frozen := onnxrnn.freeze(layer), name) == "own"
+    assert_same(frozen(X), layer(X))

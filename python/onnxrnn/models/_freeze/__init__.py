@@ -106,10 +106,19 @@ def _pack(
             return None
         return f"it is already packed, as {stored}; freeze the original"
     elif is_recurrent(part) and not isinstance(part, Sealed):
-        if obstacle := obstacle_in(part) or _use_of_weights(part, whole):
+        if obstacle := obstacle_in(part) or _taken_name(part) or _use_of_weights(part, whole):
             return obstacle
         pack = pack_cell if isinstance(part, nn.RNNCellBase) else pack_stack
         pack(part, weights, part is not whole)
+    return None
+
+
+def _taken_name(layer: nn.Module) -> str | None:
+    """Saved files fix the names of a packed layer's members."""
+    names = ["form", "packed"] if isinstance(layer, nn.RNNCellBase) else ["empty", "form", "packed"]
+    for name in ["packed_layers"] if isinstance(layer, nn.RNNBase) else names:
+        if hasattr(layer, name):
+            return f"it has its own {name}, a name that a packed layer needs"
     return None
 
 
@@ -127,7 +136,7 @@ def _pack_feedforward_layers(
     for layer in list(model.modules()):
         if type_before_parametrizations(layer) in _FEEDFORWARD and layer not in kept:
             settle_weights(layer)
-            if _is_as_torch_made_it(layer):
+            if _is_as_torch_made_it(layer) and not _taken_name(layer):
                 pack_feedforward(layer, weights, layer is not model)
 
 
