@@ -1,4 +1,4 @@
-"""Layers of torch.nn whose weights `freeze` has packed. `torch.save`'s files name these classes.
+"""Layers of torch.nn whose weights `freeze` has packed. `torch.save`'s files name what is here.
 
 What the packed bytes have taken in can no longer be read or set, and no attempt goes unnoticed.
 """
@@ -95,6 +95,21 @@ def seal(layer: nn.Module, front: type, weights: list[str], is_part: bool) -> No
         vars(layer)[name] = own_parameters(layer).pop(name)
     put_in_front(layer, front)
     vars(layer).update(_lost_weights=tuple(weights), _is_part_of_model=is_part)
+
+
+def load_tied(
+    groups: list[list[str]], model: nn.Module, state: dict[str, Any], prefix: str, *others: Any
+) -> None:
+    """A hook before loading. A group's keys named one weight, which a packed layer has copied.
+
+    As in the original, the last one given holds for all.
+    """
+    for group in groups:
+        keys = [prefix + key for key in group]
+        packed = tuple(key.removesuffix(key.rpartition(".")[2]) + "packed" for key in keys)
+        given = [state[key] for key in keys if key in state]
+        if given and not any(key.startswith(packed) for key in state):
+            state.update(dict.fromkeys(keys, given[-1]))
 
 
 class FrozenFeedforward(Sealed, PackedFeedforward):

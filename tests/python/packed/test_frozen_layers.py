@@ -264,3 +264,16 @@ def test_a_layers_own_attribute_is_not_overwritten(kind, name):
     setattr(layer := LAYERS[kind](), name, "own")
     assert getattr(frozen := onnxrnn.freeze(layer), name) == "own"
     assert_same(frozen(X), layer(X))
+
+
+@pytest.mark.parametrize("keys", [["0.weight"], ["1.weight"], ["1.weight", "0.weight"]])
+def test_loading_a_tied_weight_sets_all_its_uses(keys):
+    model = nn.Sequential(nn.Embedding(6, 8), nn.Linear(8, 6, bias=False))
+    model[1].weight = model[0].weight
+    frozen = copy.deepcopy(pickle.loads(pickle.dumps(onnxrnn.freeze(model))))
+    state = {key: torch.randn(6, 8) for key in keys}
+    for each in (model, frozen):
+        each.load_state_dict(state, strict=False)
+    frozen.load_state_dict(frozen.state_dict())
+    assert "1.packed" in frozen.state_dict()
+    assert_same(frozen(torch.arange(6)), model(torch.arange(6)))

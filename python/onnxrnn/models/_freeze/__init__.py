@@ -1,6 +1,7 @@
 """`freeze`: an inference copy of a module, on packed weights."""
 
 import copy
+import functools
 import warnings
 from itertools import chain
 from typing import Any
@@ -16,7 +17,7 @@ from ...nn._accelerate import is_recurrent, obstacle_in
 from ...nn._cells import WEIGHTS, pack_cell
 from ...nn._frozen import pack_stack
 from ...nn._hints import layers_with_used_weights, questions_about, use_of_recurrent_weights
-from ...nn._sealed import Sealed, pack_feedforward
+from ...nn._sealed import Sealed, load_tied, pack_feedforward
 from .._copying import memo_for
 from .._over_time import OverTime
 from .computed_weights import settle_weights
@@ -61,6 +62,7 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         result = copy.deepcopy(module, memo_for(module))
         result.eval()
+        tied = _tied_weights(result)
         asked, doubts = questions_about(result, packs=True)
         for name, each in list(result.named_modules()):
             if keeps_packed and isinstance(each, Packed):
@@ -69,7 +71,10 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
                 place = f"'{name}'" if name else "the module"
                 warnings.warn(f"onnxrnn.freeze did not pack {place}: {obstacle}", stacklevel=3)
         _pack_feedforward_layers(result, weights, asked)
-    for doubt in sorted(doubts) if _count_packed(result) > _count_packed(module) else ():
+    sealed = {name for name, each in result.named_modules() if isinstance(each, Sealed)}
+    if tied := [keys for keys in tied if any(key.rpartition(".")[0] in sealed for key in keys)]:
+        result.register_load_state_dict_pre_hook(functools.partial(load_tied, tied))
+    for doubt in sorted(doubts) if len(sealed) > _count_packed(module) else ():
         warnings.warn(
             f"{doubt}, and a layer that onnxrnn.freeze has packed is of a subclass, without its "
             "parameters. Compare the results.",
@@ -81,6 +86,15 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
     for _, parameter in result.named_parameters():
         parameter.requires_grad, parameter.grad = False, None
     return result
+
+
+def _tied_weights(model: nn.Module) -> list[list[str]]:
+    """The keys of each parameter that is held in several places."""
+    keys: dict[int, list[str]] = {}
+    for place, module in model.named_modules():
+        for key, parameter in module.named_parameters(place, recurse=False, remove_duplicate=False):
+            keys.setdefault(id(parameter), []).append(key)
+    return [group for group in keys.values() if len(group) > 1]
 
 
 def _count_packed(model: nn.Module) -> int:
