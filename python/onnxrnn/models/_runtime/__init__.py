@@ -52,6 +52,12 @@ def check_input(value: Tensor, name: str, shape: list[int]) -> Tensor:
     return value
 
 
+def divide_integers(a: Tensor, b: Tensor) -> Tensor:
+    """The lowest integer divided by -1 gives itself. In `torch.div` it ends the process."""
+    negates = b == -1
+    return torch.where(negates, -a, torch.div(a, b.masked_fill(negates, 1), rounding_mode="trunc"))
+
+
 def read_ints(values: Tensor) -> list[int]:
     if not is_scripting():
         captured_control_flow.refuse_tracing("a size that is computed from data")

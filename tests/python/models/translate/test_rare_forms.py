@@ -342,3 +342,12 @@ def test_functions_with_defaults_and_other_opsets():
         onnxrnn.convert(with_functions("y = local.G(x)", (18, leaky), (18, passing)))
     with pytest.raises(NotImplementedError, match="'Softmax' differs"):
         onnxrnn.convert(with_functions("y = local.F(x)", (11, "F(a) => (b) { b = Softmax(a) }")))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_the_lowest_integer_divided_by_minus_one(dtype):
+    text = f"({dtype}[3] a, {dtype}[3] b) => (y, z) {{ y = Div(a, b) z = Div(a, c) }}"
+    b = torch.tensor([-1, -1, 2], dtype=getattr(torch, dtype))
+    a = b.new_tensor([lowest := torch.iinfo(b.dtype).min, 7, -7])
+    results = onnxrnn.convert(parse(text, c=b.numpy()))(a, b)
+    assert [each.tolist() for each in results] == [[lowest, -7, -3]] * 2

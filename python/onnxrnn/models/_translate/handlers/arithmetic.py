@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ... import _runtime
 from ..._graph.builder import Builder
 from ..._graph.operation import Operation
 from ..._graph.values import Unknown, dtype_of, shape_of
@@ -26,6 +27,9 @@ def divide(b: Builder, op: Operation) -> Any:
         raise Unknown("the type of the operands")
     if dtype.is_floating_point:
         return b.call(torch.div, *op.inputs)
+    may_be_minus_one = not isinstance(divisor := op.inputs[1], Tensor) or (divisor == -1).any()
+    if dtype in (torch.int32, torch.int64) and may_be_minus_one:
+        return b.call(_runtime.divide_integers, *op.inputs)
     return b.call(torch.div, *op.inputs, rounding_mode="trunc")
 
 
