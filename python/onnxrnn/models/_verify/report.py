@@ -37,7 +37,7 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [f"The module {'agrees with' if self else 'DIFFERS from'} ONNX Runtime."]
-        if self and any(each.is_chaotic or each.is_random for each in self.comparisons):
+        if self and any(x.is_chaotic or x.is_random or x.is_tie for x in self.comparisons):
             lines[0] += " Some outputs can only be judged roughly."
         if any(each.their_error is not None for each in self.comparisons):
             lines[0] += (
