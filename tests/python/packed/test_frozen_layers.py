@@ -10,6 +10,7 @@ from torch.nn.utils import parametrizations, prune
 
 import onnxrnn
 from onnxrnn._packed import storage_type_of
+from onnxrnn._packed.feedforward import Feedforward
 from support.comparison import assert_same
 from support.forms import compiled, expected_outputs, floats, parse
 from support.marks import needs_torchscript
@@ -262,7 +263,8 @@ def test_a_question_that_may_be_about_a_layer_gets_a_warning(asker):
 )
 def test_a_layers_own_attribute_is_not_overwritten(kind, name):
     setattr(layer := LAYERS[kind](), name, "own")
-    assert getattr(frozen := onnxrnn.freeze(layer), name) == "own"
+    frozen = onnxrnn.freeze(layer)
+    assert getattr(frozen, name) == "own"
     assert_same(frozen(X), layer(X))
 
 
@@ -277,3 +279,18 @@ def test_loading_a_tied_weight_sets_all_its_uses(keys):
     frozen.load_state_dict(frozen.state_dict())
     assert "1.packed" in frozen.state_dict()
     assert_same(frozen(torch.arange(6)), model(torch.arange(6)))
+
+
+def test_an_old_state_dict_in_which_two_short_convolutions_were_one_layer():
+    text = """(float[1, 80, 4] x) => (y) {
+        a = Conv<pads = [1, 1]>(x, K) b = Relu(a)
+        c = Conv<pads = [1, 1], strides = [2]>(b, K) y = MatMul(c, W) }"""
+    K, W, x = floats(80, 80, 3) / 16, floats(2, 16), floats(1, 80, 4)
+    frozen = onnxrnn.freeze(onnxrnn.convert(parse(text, K=2 * K, W=2 * W)))
+    old = {
+        f"_packed_{number}.packed": Feedforward.read(weight).pack(torch.float32, False).packed
+        for number, weight in enumerate([torch.tensor(K).flatten(1), torch.tensor(W).t()])
+    }
+    frozen.load_state_dict(old)
+    frozen.load_state_dict(frozen.state_dict())
+    assert_same(frozen(torch.tensor(x)), expected_outputs(parse(text, K=K, W=W), [x])[0])

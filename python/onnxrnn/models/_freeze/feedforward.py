@@ -48,7 +48,7 @@ class Match:
         self.last = node
         self.size_readers: list[fx.Node] = []
         self.steps: list[tuple[Any, ...]] = []  # the layer's methods that absorbed neighbours
-        self._unscaled = layer.weight
+        self._unscaled, self._bias = layer.weight, layer.bias
 
     @classmethod
     def read(cls, node: Any, constants: Constants, is_converted: bool) -> "Match | None":
@@ -93,6 +93,10 @@ class Match:
         if packed and is_at_risk:
             packed.may_be_widened = True
         return packed
+
+    def as_linear(self) -> Feedforward:
+        """As version 0.2.0 saw a short convolution."""
+        return Feedforward(self._unscaled.flatten(1), self._bias)
 
     def _absorb_padding(self) -> None:
         pad, layer = self.source, self.layer

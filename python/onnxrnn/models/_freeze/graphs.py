@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -37,23 +37,39 @@ def pack_graph(module: fx.GraphModule, weights: torch.dtype) -> None:
         packed = [f"{n}.packed" for n, each in module.named_modules() if isinstance(each, Packed)]
         module._folded = [name for name in module._folded if hasattr(module, name)] + packed
         module._copies = {}
-        module._recipes = module._recipes | {
-            name: _recipe_of(match, module)
-            for name, layer in module.named_modules()
-            if (match := packer.short_convolutions.get(layer))
-        }
+        if any(use.short for uses in packer.uses.values() for use in uses):
+            module._recipes = module._recipes | {
+                f"{place}.{name}".lstrip("."): _recipe_of(uses, f"{place}.".lstrip("."), module)
+                for place, owner in module.named_modules()
+                for (held_by, name), uses in packer.uses.items()
+                if held_by is owner
+            }
 
 
-def _recipe_of(match: Match, module: fx.GraphModule) -> dict[str, Any]:
+class _Use(NamedTuple):
+    """A call of a packed layer."""
+
+    was: str  # the name of the layer that version 0.2.0 called
+    short: Match | None  # if it is a short convolution
+
+
+def _recipe_of(uses: list[_Use], prefix: str, module: fx.GraphModule) -> dict[str, Any]:
     """As `short_convolutions.migrate` reads it."""
-    settings = {name: x for name, x in vars(match.layer).items() if name not in ("weight", "bias")}
-    keys = {x for _, *operands in match.steps for x in operands if isinstance(x, str)}
-    return {
-        "shape": list(match.layer.weight.shape),
-        "settings": settings,
-        "steps": match.steps,
+    steps = [step for use in uses if use.short for step in use.short.steps]
+    keys = {x for _, *operands in steps for x in operands if isinstance(x, str)}
+    recipe: dict[str, Any] = {
+        "was": list(dict.fromkeys(prefix + use.was for use in uses)),
         "keys": sorted(key for key in keys if not hasattr(module, key)),
     }
+    if (match := uses[0].short) is None:
+        return recipe
+    settings = {name: x for name, x in vars(match.layer).items() if name not in ("weight", "bias")}
+    shape = list(match.layer.weight.shape)
+    return recipe | {"shape": shape, "settings": settings, "steps": match.steps}
+
+
+def _digest(layer: Packed) -> bytes:
+    return hashlib.sha256(layer.packed.numpy().data).digest()
 
 
 class _Packer:
@@ -64,7 +80,8 @@ class _Packer:
         self._made: dict[Any, Any] = {}
         self._names: dict[tuple[int, int], str] = {}
         self.has_channels_last = False
-        self.short_convolutions: dict[Packed, Match] = {}
+        self._old_names: dict[tuple[int, int], str] = {}
+        self.uses: dict[tuple[fx.GraphModule, str], list[_Use]] = {}
 
     def pack(self, module: Any, constants: Constants) -> None:
         for node in list(module.graph.nodes):
@@ -96,24 +113,38 @@ class _Packer:
         if (layer := match.pack(self._weights, channels_last)) is None:
             return
         self.has_channels_last |= channels_last
-        layer = self._made.setdefault(hashlib.sha256(layer.packed.numpy().data).digest(), layer)
-        if node.target is as_product:
-            self.short_convolutions[layer] = match
+        layer = self._made.setdefault(_digest(layer), layer)
+        short = match if node.target is as_product else None
         for reader in match.size_readers:
             reader.update_arg(0, node)
         if match.last is not node:
             match.last.replace_all_uses_with(node)
             _erase_if_unused([match.last])
-        self._call(module, node, layer, (match.source,))
+        self._call(module, node, layer, (match.source,), short)
 
-    def _call(self, module: Any, node: fx.Node, layer: Packed, inputs: tuple[Any, ...]) -> None:
+    def _call(
+        self,
+        module: Any,
+        node: fx.Node,
+        layer: Packed,
+        inputs: tuple[Any, ...],
+        short: Match | None = None,
+    ) -> None:
         if (key := (id(module), id(layer))) not in self._names:
             names = (f"_packed_{number}" for number in itertools.count(len(self._names)))
             self._names[key] = next(name for name in names if not hasattr(module, name))
             module.add_module(self._names[key], layer)
+        self._note_use(module, self._names[key], layer, short)
         sources = node.all_input_nodes
         node.op, node.target, node.args, node.kwargs = "call_module", self._names[key], inputs, {}
         _erase_if_unused(sources)
+
+    def _note_use(self, module: Any, name: str, layer: Packed, short: Match | None) -> None:
+        """Version 0.2.0 shared short convolutions by their kernels, which shifts later numbers."""
+        if short and (linear := short.as_linear().pack(self._weights, channels_last=False)):
+            layer = self._made.setdefault(_digest(linear), linear)
+        was = self._old_names.setdefault((id(module), id(layer)), f"_packed_{len(self._old_names)}")
+        self.uses.setdefault((module, name), []).append(_Use(was, short))
 
     def _pack_subgraphs(self, callee: Any, node: Any, constants: Constants) -> None:
         """A subgraph takes one list, which ends with the operands that its caller passes."""

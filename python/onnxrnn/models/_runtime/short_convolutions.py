@@ -32,17 +32,27 @@ def as_product(
 def migrate(recipes: dict[str, dict[str, Any]], state: dict[str, Any], prefix: str) -> None:
     """Version 0.2.0 packed such a layer as a linear one, which absorbed none of its neighbours.
 
-    A recipe has the kernel's `shape`, the `settings` of its Feedforward, the `steps` that it has
-    absorbed, and the `keys` that their tensors had. A string in a step is such a key.
+    So other layers were shared then. A packed layer's recipe has the names that it `was` held by,
+    and the `keys` of the tensors that it has absorbed since. A short convolution's also has the
+    kernel's `shape`, the `settings` of its Feedforward, and the `steps` that it has absorbed. A
+    string in a step is such a key.
     """
-    absorbed: set[str] = set()
-    for name, recipe in recipes.items():
-        old = state.get(key := f"{prefix}{name}.packed")
-        if old is not None and old.numel() > _RANK_BYTE and old[_RANK_BYTE] == 0:
-            state[key] = _packed_anew(old, recipe, lambda own: state[prefix + own])
-            absorbed.update(recipe["keys"])
-    for key in absorbed:
-        del state[prefix + key]
+    sources = {
+        f"{prefix}{name}.packed": [f"{prefix}{x}.packed" for x in recipe.get("was", [name])]
+        for name, recipe in recipes.items()
+    }
+    old = {key for keys in sources.values() for key in keys}
+    if {key for key in (*old, *sources) if key in state} != old:
+        return
+    packed = {key: state[keys[0]] for key, keys in sources.items()}
+    short = {key: x for key, x in zip(sources, recipes.values(), strict=True) if "shape" in x}
+    if any(packed[key].numel() <= _RANK_BYTE or packed[key][_RANK_BYTE] != 0 for key in short):
+        return
+    for key, recipe in short.items():
+        packed[key] = _packed_anew(packed[key], recipe, lambda own: state[prefix + own])
+    for key in old.union(prefix + key for recipe in recipes.values() for key in recipe["keys"]):
+        del state[key]
+    state.update(packed)
 
 
 def _packed_anew(old: Tensor, recipe: dict[str, Any], stored: Any) -> Tensor:
