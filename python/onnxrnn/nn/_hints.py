@@ -27,7 +27,8 @@ _LIBRARIES = ("torch.", "onnxrnn.")
 _EXACT_TYPE = re.compile(r" type\b|\.__class__\b")
 _PARAMETERS = re.compile(r"\.(named_)?parameters\b")
 _OWN_PARAMETERS = re.compile(r"\$self(?:\.(\w+)[\w.]*)?\.(named_)?parameters\b")
-_KNOWN_TYPES = {"__name__", "tuple", "list", "dict", "str", "int", "float", "Tensor", *vars(nn)}
+_NO_LAYER = re.compile(r"\b(format|__name__|tuple|list|dict|str|int|float|Tensor)\b")
+_TORCH_CLASS = re.compile(rf"[ .]({'|'.join(x for x in dir(nn) if x[0].isupper())})\b")
 
 
 def questions_about(model: nn.Module, packs: bool) -> tuple[dict[nn.Module, str], set[str]]:
@@ -60,12 +61,14 @@ def _questions_in(owner: type, packs: bool) -> list[tuple[str, Any, set[str]]]:
         classes: Any = set(code.co_names) - {"Module", "object"}
         if packs and code not in called:  # most often it initialises the recurrent layers
             classes &= _FEEDFORWARD
-        if tests := list(filter(_EXACT_TYPE.search, lines)):
+        tests = list(filter(_EXACT_TYPE.search, lines))
+        if tests := [x for x in tests if _TORCH_CLASS.search(x) or not _NO_LAYER.search(x)]:
             reason = f"{place} seems to test for an exact type"
             found.append((reason, classes, names))
-            if code in called and any(_KNOWN_TYPES.isdisjoint(re.split(r"\W", x)) for x in tests):
+            if code in called and not all(map(_TORCH_CLASS.search, tests)):
                 found.append((reason, None, names))
-        if packs and (lists := list(filter(_PARAMETERS.search, lines))):
+        lists = [x for x in lines if _PARAMETERS.search(x) and " next $self.parameters" not in x]
+        if packs and lists:
             reason = f"{place} seems to list parameters"
             found.append((reason, classes, names))
             # The first parameter is asked for its dtype or its device.
@@ -78,12 +81,15 @@ def _questions_in(owner: type, packs: bool) -> list[tuple[str, Any, set[str]]]:
 
 
 def _lines_of(code: CodeType) -> list[str]:
-    """The names that each line reads, as in ` type $self.rnn nn.LSTM`."""
+    """The names that each line reads, as in ` type $self.rnn nn.LSTM`. An f-string is `format`."""
     lines: dict[Any, str] = defaultdict(str)
     for each in dis.get_instructions(code):
-        if each.opname.startswith("LOAD_") and each.opname != "LOAD_CONST":
+        line = each.positions and each.positions.lineno
+        if each.opname.startswith("FORMAT_"):
+            lines[line] += " format"
+        elif each.opname.startswith("LOAD_") and each.opname != "LOAD_CONST":
             mark = {"LOAD_GLOBAL": " ", "LOAD_ATTR": ".", "LOAD_METHOD": "."}.get(each.opname, " $")
-            lines[each.positions and each.positions.lineno] += f"{mark}{each.argval}"
+            lines[line] += f"{mark}{each.argval}"
     return list(lines.values())
 
 
@@ -109,7 +115,7 @@ def layers_with_used_weights(model: nn.Module) -> set[nn.Module]:
     names_in = functools.cache(lambda cls: _names_in(_with_helpers(cls, _methods_of(cls), ())))
     found: set[nn.Module] = set()
     for owner in (each for each in model.modules() if not isinstance(each, Sealed)):
-        if (names := names_in(type(owner))) & _MEMBERS:
+        if (names := names_in(type(owner))) & _MEMBERS:  # type: ignore[arg-type]
             found.update(_named_layers(owner, names))
     return found
 

@@ -218,6 +218,8 @@ class Harmless(Parts):
     def forward(self, x):
         x = x[0] if type(x) is tuple else x.type(next(self.parameters()).dtype)
         assert x.device.type == "cpu", type(self).__name__
+        assert isinstance(self.rnn, nn.LSTM), "no LSTM"
+        assert x.dim() == 2, f"got a {type(x)}"
         return self.head(self.rnn(x)[0])
 
 
