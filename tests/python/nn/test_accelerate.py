@@ -240,3 +240,54 @@ def test_a_model_without_recurrent_layers_gets_a_warning():
 def test_something_else_than_a_module():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got dict"):
         onnxrnn.accelerate({})
+
+
+class AsksForTheType(Model):
+    def forward(self, x):
+        return [layer(x)[0] for layer in self.layers if type(layer) is torch.nn.LSTM]
+
+
+class AsksForSomeType(Model):
+    def forward(self, x, kind):
+        return [layer(x)[0] for layer in self.layers if type(layer) is kind]
+
+
+def test_a_test_for_the_exact_type_keeps_its_layer_or_gets_a_warning():
+    model = AsksForTheType(torch.nn.LSTM(5, 5), torch.nn.GRU(5, 5))
+    expected = model(X)
+    with pytest.warns(UserWarning, match="left 'layers.0' as it is: .* an exact type"):
+        assert_same(onnxrnn.accelerate(model)(X), expected)
+    assert [type(layer) for layer in model.layers] == [torch.nn.LSTM, onnxrnn.nn.GRU]
+    with pytest.warns(UserWarning, match="an exact type, .* Compare the results"):
+        onnxrnn.accelerate(AsksForSomeType(torch.nn.LSTM(5, 5)))
+
+
+def test_torchs_own_layers_still_break_the_graph():
+    model, graphs = Model(onnxrnn.nn.GRU(5, 5), torch.nn.LSTM(5, 5)), []
+
+    def both(x):
+        return model.layers[1](model.layers[0](x)[0])[0]
+
+    assert_same(torch.compile(both, backend=lambda g, _: graphs.append(g.code) or g)(X), model(X))
+    assert "nn_gru" in graphs[0] and "lstm" not in "".join(graphs)
+
+
+def test_a_parametrized_layer_can_be_copied_after_a_step():
+    layer = onnxrnn.accelerate(parametrizations.weight_norm(torch.nn.GRU(5, 5), "weight_hh_l0"))
+    layer(X)[0].sum().backward()
+    twin = copy.deepcopy(layer)
+    twin.zero_grad()
+    twin(X)[0].sum().backward()
+    assert_same(*([x.grad for x in each.parameters()] for each in (twin, layer)))
+
+
+@pytest.mark.parametrize("change", [onnxrnn.accelerate, onnxrnn.freeze])
+def test_a_local_subclass_is_kept_by_copies_and_left_out_of_a_pickle(change):
+    class Local(torch.nn.GRU):
+        pass
+
+    expected = (original := Local(5, 5))(X)
+    layer = change(original)
+    assert isinstance(copy.copy(layer), Local) and isinstance(copy.deepcopy(layer), Local)
+    with pytest.warns(UserWarning, match="Local is local, so its layer is saved as a GRU"):
+        assert_same(pickle.loads(pickle.dumps(layer))(X), expected)

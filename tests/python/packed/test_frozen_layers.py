@@ -10,6 +10,7 @@ from torch.nn.utils import parametrizations, prune
 
 import onnxrnn
 from onnxrnn._packed import storage_type_of
+from onnxrnn._packed.feedforward import Feedforward
 from support.comparison import assert_same
 from support.forms import compiled, expected_outputs, floats, parse
 from support.marks import needs_torchscript
@@ -179,3 +180,119 @@ def test_a_fixed_length_changes_nothing_for_a_convolution(storage):
     )
     assert len(fixed.graph.nodes) == len(free.graph.nodes)
     assert_same(fixed(torch.tensor(x)), expected_outputs(model, [x])[0])
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(8, 8), nn.Sequential(nn.Linear(8, 8))
+        self.kind = nn.Linear
+
+
+class ExactLinear(Parts):
+    def forward(self, x):
+        return [each(x).relu() for each in self.head if type(each) == nn.Linear]  # noqa: E721
+
+
+class ExactLSTM(Parts):
+    def forward(self, x):
+        return self.rnn(x)[1][0 if self.rnn.__class__ is nn.LSTM else 1]
+
+
+class FirstOfLinear(Parts):
+    def forward(self, x):
+        return [next(each.parameters()) @ x for each in self.head if isinstance(each, nn.Linear)]
+
+
+class NamedParameters(Parts):
+    def forward(self, x):
+        return x * sum(each.norm() for _, each in self.rnn.named_parameters())
+
+
+class ParametersOfContainer(Parts):
+    def forward(self, x):
+        return x * sum(each.norm() for each in self.head.parameters())
+
+
+class Harmless(Parts):
+    def forward(self, x):
+        x = x[0] if type(x) is tuple else x.type(next(self.parameters()).dtype)
+        assert x.device.type == "cpu", type(self).__name__
+        assert isinstance(self.rnn, nn.LSTM), "no LSTM"
+        assert x.dim() == 2, f"got a {type(x)}"
+        return self.head(self.rnn(x)[0])
+
+
+@pytest.mark.parametrize(
+    ("asker", "packed"),
+    [
+        (ExactLinear, 1),
+        (ExactLSTM, 1),
+        (FirstOfLinear, 1),
+        (NamedParameters, 1),
+        (ParametersOfContainer, 1),
+        (Harmless, 2),
+    ],
+)
+def test_a_layer_that_the_model_asks_about_stays(asker, packed, recwarn):
+    model = asker()
+    frozen = onnxrnn.freeze(model)
+    assert len(recwarn) == (asker in (ExactLSTM, NamedParameters))
+    assert sum(key.endswith("packed") for key in frozen.state_dict()) == packed
+    assert_same(frozen(X), model(X))
+
+
+class UnknownType(Parts):
+    def forward(self, x):
+        return type(self.head[0]) is self.kind
+
+
+class OwnParameters(Parts):
+    def forward(self, x):
+        return sum(each.norm() for each in self.parameters())
+
+
+@pytest.mark.parametrize("asker", [UnknownType, OwnParameters])
+def test_a_question_that_may_be_about_a_layer_gets_a_warning(asker):
+    with pytest.warns(UserWarning, match=f"{asker.__name__}.forward seems to .* Compare"):
+        onnxrnn.freeze(asker())
+
+
+@pytest.mark.filterwarnings("ignore:.*a name that a packed layer needs")
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("linear", "form"), ("linear", "empty"), ("lstm cell", "packed"), ("rnn", "packed_layers")],
+)
+def test_a_layers_own_attribute_is_not_overwritten(kind, name):
+    setattr(layer := LAYERS[kind](), name, "own")
+    frozen = onnxrnn.freeze(layer)
+    assert getattr(frozen, name) == "own"
+    assert_same(frozen(X), layer(X))
+
+
+@pytest.mark.parametrize("keys", [["0.weight"], ["1.weight"], ["1.weight", "0.weight"]])
+def test_loading_a_tied_weight_sets_all_its_uses(keys):
+    model = nn.Sequential(nn.Embedding(6, 8), nn.Linear(8, 6, bias=False))
+    model[1].weight = model[0].weight
+    frozen = copy.deepcopy(pickle.loads(pickle.dumps(onnxrnn.freeze(model))))
+    state = {key: torch.randn(6, 8) for key in keys}
+    for each in (model, frozen):
+        each.load_state_dict(state, strict=False)
+    frozen.load_state_dict(frozen.state_dict())
+    assert "1.packed" in frozen.state_dict()
+    assert_same(frozen(torch.arange(6)), model(torch.arange(6)))
+
+
+def test_an_old_state_dict_in_which_two_short_convolutions_were_one_layer():
+    text = """(float[1, 80, 4] x) => (y) {
+        a = Conv<pads = [1, 1]>(x, K) b = Relu(a)
+        c = Conv<pads = [1, 1], strides = [2]>(b, K) y = MatMul(c, W) }"""
+    K, W, x = floats(80, 80, 3) / 16, floats(2, 16), floats(1, 80, 4)
+    frozen = onnxrnn.freeze(onnxrnn.convert(parse(text, K=2 * K, W=2 * W)))
+    old = {
+        f"_packed_{number}.packed": Feedforward.read(weight).pack(torch.float32, False).packed
+        for number, weight in enumerate([torch.tensor(K).flatten(1), torch.tensor(W).t()])
+    }
+    frozen.load_state_dict(old)
+    frozen.load_state_dict(frozen.state_dict())
+    assert_same(frozen(torch.tensor(x)), expected_outputs(parse(text, K=K, W=W), [x])[0])

@@ -1,6 +1,7 @@
 """`freeze`: an inference copy of a module, on packed weights."""
 
 import copy
+import functools
 import warnings
 from itertools import chain
 from typing import Any
@@ -16,12 +17,12 @@ from ..._torch.scripting import is_scripted
 from ...nn._accelerate import is_recurrent, obstacle_in
 from ...nn._cells import WEIGHTS, pack_cell
 from ...nn._frozen import pack_stack
-from ...nn._sealed import Sealed, pack_feedforward
+from ...nn._hints import layers_with_used_weights, questions_about, use_of_recurrent_weights
+from ...nn._sealed import Sealed, load_tied, pack_feedforward
 from .._copying import memo_for
 from .._over_time import OverTime
 from .computed_weights import settle_weights
 from .graphs import pack_graph
-from .weight_uses import layers_with_used_weights, use_of_recurrent_weights
 
 _FEEDFORWARD = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 
@@ -62,13 +63,24 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         result = copy.deepcopy(module, memo_for(module))
         result.eval()
+        tied = _tied_weights(result)
+        asked, doubts = questions_about(result, packs=True)
         for name, each in list(result.named_modules()):
             if keeps_packed and isinstance(each, Packed):
                 continue
-            if obstacle := _pack(each, result, weights):
+            if obstacle := _pack(each, result, weights, asked):
                 place = f"'{name}'" if name else "the module"
                 warnings.warn(f"onnxrnn.freeze did not pack {place}: {obstacle}", stacklevel=3)
-        _pack_feedforward_layers(result, weights)
+        _pack_feedforward_layers(result, weights, asked)
+    sealed = {name for name, each in result.named_modules() if isinstance(each, Sealed)}
+    if tied := [keys for keys in tied if any(key.rpartition(".")[0] in sealed for key in keys)]:
+        result.register_load_state_dict_pre_hook(functools.partial(load_tied, tied))
+    for doubt in sorted(doubts) if len(sealed) > _count_packed(module) else ():
+        warnings.warn(
+            f"{doubt}, and a layer that onnxrnn.freeze has packed is of a subclass, without its "
+            "parameters. Compare the results.",
+            stacklevel=3,
+        )
     for each in result.modules():
         if isinstance(each, OverTime):
             each.forget_plans()
@@ -77,8 +89,25 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
     return result
 
 
-def _pack(part: nn.Module, whole: nn.Module, weights: torch.dtype) -> str | None:
+def _tied_weights(model: nn.Module) -> list[list[str]]:
+    """The keys of each parameter that is held in several places."""
+    keys: dict[int, list[str]] = {}
+    for place, module in model.named_modules():
+        for key, parameter in module.named_parameters(place, recurse=False, remove_duplicate=False):
+            keys.setdefault(id(parameter), []).append(key)
+    return [group for group in keys.values() if len(group) > 1]
+
+
+def _count_packed(model: nn.Module) -> int:
+    return sum(isinstance(each, Sealed) for each in model.modules())
+
+
+def _pack(
+    part: nn.Module, whole: nn.Module, weights: torch.dtype, asked: dict[nn.Module, str]
+) -> str | None:
     """In place. Returns the reason if it cannot."""
+    if part in asked and is_recurrent(part) and not isinstance(part, Sealed):
+        return asked[part]
     if isinstance(part, fx.GraphModule | nn.RNNBase | nn.RNNCellBase):
         settle_weights(part)
     if isinstance(part, fx.GraphModule):
@@ -92,10 +121,19 @@ def _pack(part: nn.Module, whole: nn.Module, weights: torch.dtype) -> str | None
             return None
         return f"it is already packed, as {stored}; freeze the original"
     elif is_recurrent(part) and not isinstance(part, Sealed):
-        if obstacle := obstacle_in(part) or _use_of_weights(part, whole):
+        if obstacle := obstacle_in(part) or _taken_name(part) or _use_of_weights(part, whole):
             return obstacle
         pack = pack_cell if isinstance(part, nn.RNNCellBase) else pack_stack
         pack(part, weights, part is not whole)
+    return None
+
+
+def _taken_name(layer: nn.Module) -> str | None:
+    """Saved files fix the names of a packed layer's members."""
+    names = ["form", "packed"] if isinstance(layer, nn.RNNCellBase) else ["empty", "form", "packed"]
+    for name in ["packed_layers"] if isinstance(layer, nn.RNNBase) else names:
+        if hasattr(layer, name):
+            return f"it has its own {name}, a name that a packed layer needs"
     return None
 
 
@@ -106,12 +144,14 @@ def _use_of_weights(layer: nn.Module, whole: nn.Module) -> str | None:
     return use_of_recurrent_weights(layer, names, whole)
 
 
-def _pack_feedforward_layers(model: nn.Module, weights: torch.dtype) -> None:
-    kept = layers_with_used_weights(model)
+def _pack_feedforward_layers(
+    model: nn.Module, weights: torch.dtype, asked: dict[nn.Module, str]
+) -> None:
+    kept = layers_with_used_weights(model) | asked.keys()
     for layer in list(model.modules()):
         if type_before_parametrizations(layer) in _FEEDFORWARD and layer not in kept:
             settle_weights(layer)
-            if _is_as_torch_made_it(layer):
+            if _is_as_torch_made_it(layer) and not _taken_name(layer):
                 pack_feedforward(layer, weights, layer is not model)
 
 
