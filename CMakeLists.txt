@@ -58,8 +58,8 @@ add_library(onnxrnn_feedforward STATIC csrc/feedforward/form.cpp csrc/feedforwar
             csrc/feedforward/run.cpp)
 target_link_libraries(onnxrnn_feedforward PUBLIC onnxrnn_cpu)
 
-add_library(onnxrnn_program STATIC csrc/program/format.cpp csrc/program/reader.cpp
-            csrc/program/run.cpp)
+add_library(onnxrnn_program STATIC csrc/program/format.cpp csrc/program/loop.cpp
+            csrc/program/reader.cpp csrc/program/run.cpp)
 target_link_libraries(onnxrnn_program PUBLIC onnxrnn_feedforward)
 
 # Compiles the kernels into `target`, in the namespace `name`, with the remaining arguments as flags.

@@ -22,7 +22,8 @@ add_library(onnxrnn SHARED
   csrc/ops/autocast.cpp csrc/ops/autograd.cpp csrc/ops/call.cpp csrc/ops/composite.cpp
   csrc/ops/definitions.cpp csrc/ops/feedforward.cpp csrc/ops/functorch.cpp csrc/ops/fused.cpp
   csrc/ops/inference_lstm.cpp csrc/ops/lengths.cpp csrc/ops/library.cpp csrc/ops/machine.cpp
-  csrc/ops/meta.cpp csrc/ops/packed.cpp csrc/ops/program.cpp csrc/ops/route.cpp
+  csrc/ops/meta.cpp csrc/ops/packed.cpp csrc/ops/route.cpp
+  csrc/program_ops/loop.cpp csrc/program_ops/program.cpp
   csrc/portable/aten_route.cpp csrc/portable/cells.cpp csrc/portable/steps.cpp)
 target_link_libraries(onnxrnn PRIVATE onnxrnn_program onnxrnn::torch)
 # Wheels date their files alike, so another torch must change the command to cause a rebuild.
@@ -30,8 +31,9 @@ target_compile_definitions(onnxrnn PRIVATE ONNXRNN_TORCH_VERSION="${ONNXRNN_TORC
 get_filename_component(torch_include "${ONNXRNN_TORCH_INCLUDE}" ABSOLUTE)  # no trailing slash
 target_compile_options(onnxrnn PRIVATE "-ffile-prefix-map=${torch_include}/=")
 
-pybind11_add_module(_C NO_EXTRAS csrc/python/arrays.cpp csrc/python/module.cpp
-                    csrc/python/package.cpp csrc/python/shortcut.cpp)
+pybind11_add_module(_C NO_EXTRAS csrc/python/arrays.cpp csrc/python/autograd_graph.cpp
+                    csrc/python/module.cpp csrc/python/package.cpp csrc/python/probe.cpp
+                    csrc/python/shortcut.cpp)
 find_library(torch_python_library torch_python PATHS ${onnxrnn_torch_prefixes} PATH_SUFFIXES lib
              NO_DEFAULT_PATH NO_CACHE REQUIRED)
 target_link_libraries(_C PRIVATE onnxrnn_core onnxrnn onnxrnn::torch "${torch_python_library}")

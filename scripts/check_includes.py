@@ -7,7 +7,7 @@ from pathlib import Path
 
 # A folder may include only itself and those before it.
 WITHOUT_TORCH = ["core", "cpu/kernels", "cpu/cells", "cpu", "feedforward", "program", "runtime"]
-WITH_TORCH = ["portable", "ops", "python"]
+WITH_TORCH = ["portable", "ops", "program_ops", "python"]
 FOLDERS = WITHOUT_TORCH + WITH_TORCH
 
 TORCH_HEADERS = ("ATen/", "c10/", "caffe2/", "torch/")

@@ -21,8 +21,9 @@ constexpr decltype(Kernels<T>::multiply_stored) stored_products() noexcept {
     // In ElementType's order.
     return {multiply<Native<T>, kStoredWidth>, nullptr, multiply<Float16, kStoredWidth>,
             multiply<BFloat16, kStoredWidth>};
+  } else {
+    return {nullptr, multiply<Native<T>, kStoredWidth>};
   }
-  return {};
 }
 
 template <class T>

@@ -16,20 +16,21 @@ using at::Tensor;
 
 // For tests and step programs: makes this thread's CPU calls take another device's route. "aten"
 // insists on ATen's own operators, "portable" on the loop, "device" chooses as a GPU does, and ""
-// ends it.
-enum class Forced : uint8_t { No, Device, Aten, Portable };
+// ends it. "recorded" keeps the kernels, except that autograd follows the loop.
+enum class Forced : uint8_t { No, Device, Aten, Portable, Recorded };
 thread_local Forced forced = Forced::No;
 
 void force_route(const std::string& route) {
-  constexpr std::array<std::string_view, 4> kNames{"", "device", "aten", "portable"};
+  constexpr std::array<std::string_view, 5> kNames{"", "device", "aten", "portable", "recorded"};
   const auto* const found = std::ranges::find(kNames, route);
-  TORCH_CHECK(found != kNames.end(), "route must be 'device', 'aten', 'portable' or empty, got ",
+  TORCH_CHECK(found != kNames.end(),
+              "route must be 'device', 'aten', 'portable', 'recorded' or empty, got ",
               in_quotes(route));
   forced = static_cast<Forced>(found - kNames.begin());
 }
 
 bool runs_fused(const Tensor& x) {
-  return x.is_cpu() && forced == Forced::No;
+  return x.is_cpu() && (forced == Forced::No || forced == Forced::Recorded);
 }
 
 // Whether its memory can be read without going through the dispatcher.
@@ -92,7 +93,7 @@ Derivative forward_route(Arguments arguments) {
   };
   if (!any_tensor(is_differentiated)) return Derivative::None;
   // torch.func's transforms cannot enter a C++ autograd function.
-  if (any_tensor(is_transformed)) return Derivative::Portable;
+  if (any_tensor(is_transformed) || forced == Forced::Recorded) return Derivative::Portable;
   const Tensor& x = arguments[0].toTensor();
   if (!x.defined() || any_tensor(std::not_fn(is_plain))) return Derivative::Recomputed;
   if (runs_fused(x)) return Derivative::Fused;

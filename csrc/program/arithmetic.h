@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "cpu/float_mode.h"
-#include "cpu/range.h"
 #include "program/instruction.h"
 
 namespace onnxrnn::program {
@@ -70,14 +68,9 @@ class Product : public Instruction {
   }
 
   void run(Frame& frame) const override {
-    constexpr double kWorkOfThread = 1'000'000;
-    const int threads = frame.machine.threads;
-    const double work = static_cast<double>(shape_.elements()) * static_cast<double>(depth_) *
-                        static_cast<double>(frame.rows);
-    if (threads == 1 || work < 2 * kWorkOfThread) return run_columns(frame, {0, shape_.sizes[2]});
-    const int parts = static_cast<int>(std::min<double>(work / kWorkOfThread, threads));
-    frame.machine.run(parts, [&](int part) {
-      const cpu::KernelFloatMode mode;
+    const int parts = frame.parts_for(static_cast<double>(shape_.elements()) *
+                                      static_cast<double>(depth_ * frame.rows));
+    frame.in_parts(parts, [&](int part) {
       run_columns(frame, cpu::piece_of(shape_.sizes[2], part, parts, kPanel));
     });
   }
@@ -87,12 +80,13 @@ class Product : public Instruction {
 
   void run_columns(const Frame& frame, cpu::Range columns) const {
     if (columns.size() == 0) return;
+    const auto multiply = products_of<T>(*frame.machine.kernels)
+                              .multiply_stored[static_cast<int>(cpu::kElementTypeOf<T>)];
     // Rows that share B go through the wide tiles together.
     const bool rows_are_lines = shape_.sizes[1] == 1 && frame.row_stride<T>(b_) == 0;
     for (int64_t row = 0; row < (rows_are_lines ? 1 : frame.rows); ++row) {
       for (int64_t i = 0; i < shape_.sizes[0]; ++i) {
         multiply(
-            *frame.machine.kernels,
             {.a = frame.at<T>(a_, row) + i * a_.strides[0],
              .a_row = rows_are_lines ? frame.row_stride<T>(a_) : a_.strides[1],
              .b = frame.at<T>(b_, row) + i * b_.strides[0] + columns.begin / kPanel * b_.strides[1],
@@ -102,27 +96,6 @@ class Product : public Instruction {
              .rows = rows_are_lines ? frame.rows : shape_.sizes[1],
              .columns = columns.size(),
              .depth = depth_});
-      }
-    }
-  }
-
-  static void multiply(const cpu::KernelSet& kernels, const cpu::Product<T>& product) {
-    if constexpr (std::is_same_v<T, float>) {
-      kernels.stored_product(cpu::ElementType::Float32)(product);
-    } else {
-      for (int64_t line = 0; line < product.rows; ++line) {
-        for (int64_t first = 0; first < product.columns; first += kPanel) {
-          const T* const panel =
-              static_cast<const T*>(product.b) + first / kPanel * product.b_panel;
-          std::array<T, kPanel> sums{};
-          for (int64_t k = 0; k < product.depth; ++k) {
-            const T term = product.a[line * product.a_row + k];
-            _Pragma("GCC unroll 16") for (int64_t j = 0; j < kPanel; ++j) {
-              sums[j] += term * panel[k * kPanel + j];
-            }
-          }
-          std::ranges::copy(sums, product.c + line * product.c_row + first);
-        }
       }
     }
   }

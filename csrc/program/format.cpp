@@ -7,6 +7,7 @@
 #include "program/map.h"
 #include "program/moves.h"
 #include "program/program.h"
+#include "program/sums.h"
 
 namespace onnxrnn::program {
 namespace {
@@ -50,7 +51,8 @@ constexpr Kind typed_kind() {
 constexpr std::array kKinds{kind<Copy>(),         kind<Shuffle>(),      typed_kind<Gather>(),
                             typed_kind<Map>(),    typed_kind<Reduce>(), typed_kind<Product>(),
                             typed_kind<Random>(), typed_kind<Check>(),  kind<Feedforward>(),
-                            kind<Recurrent>()};
+                            kind<Recurrent>(),    typed_kind<Add>(),    typed_kind<AddProduct>(),
+                            typed_kind<Scatter>()};
 
 Header checked_header(std::span<const std::byte> bytes) {
   Header header{};

@@ -5,6 +5,7 @@
 // An instruction is a class whose constructor reads its fields from a Reader. The reader hands out
 // only views that lie inside their regions, so a program that has been read cannot stray.
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -15,7 +16,9 @@
 #include <vector>
 
 #include "core/error.h"
+#include "cpu/float_mode.h"
 #include "cpu/machine.h"
+#include "cpu/range.h"
 
 namespace onnxrnn::program {
 
@@ -64,11 +67,25 @@ struct Frame {
   int64_t rows;
   const cpu::Machine& machine;
   std::byte* temporaries;       // for the instruction that is running
-  bool is_trial;                // which must take as much memory as any data could
+  double work_of_thread;        // the least that repays one, in multiply-adds
+  bool is_trial = false;        // which must take as much memory as any data could
   const char* fault = nullptr;  // what was wrong with the data. The run goes on, in bounds.
 
   void fail(const char* message) {
     if (fault == nullptr) fault = message;  // any later one may only follow from it
+  }
+  int parts_for(double work) const {
+    if (machine.threads == 1) return 1;
+    return static_cast<int>(std::clamp<double>(work / work_of_thread, 1, machine.threads));
+  }
+  // Calls body(part) for each part, on the threads.
+  template <class Body>
+  void in_parts(int parts, const Body& body) const {
+    if (parts == 1) return body(0);
+    machine.run(parts, [&](int part) {
+      const cpu::KernelFloatMode mode;
+      body(part);
+    });
   }
   template <class T>
   T* at(const View& view, int64_t row = 0) const {
@@ -156,6 +173,15 @@ const cpu::ArrayKernelsOf<T>& arrays_of(const cpu::KernelSet& kernels) {
     return kernels.arrays->single;
   } else {
     return kernels.arrays->wide;
+  }
+}
+
+template <class T>
+const cpu::Kernels<T>& products_of(const cpu::KernelSet& kernels) {
+  if constexpr (sizeof(T) == 4) {
+    return kernels.single;
+  } else {
+    return kernels.wide;
   }
 }
 

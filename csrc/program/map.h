@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "cpu/range.h"
+#include "cpu/scratch.h"
 #include "program/instruction.h"
 
 namespace onnxrnn::program {
@@ -39,23 +39,29 @@ class Map : public Instruction {
     if (!rows_are_lines_) tile_lines_ = std::min(tile_lines_, shape_.from_end(2));
     slot_ = cpu::stride_for<T>(std::max(tile_lines_ * tile_columns_, cpu::kRepeats * kLine));
     const int64_t slots = std::ssize(inputs_) + place_results();
-    read.temporaries = std::max(read.temporaries, slots * slot_ * int64_t{sizeof(T)});
-    read.work += kWorkOfElement * static_cast<double>(shape_.elements() * std::ssize(steps_));
+    temporaries_ = slots * slot_;
+    work_ = kWorkOfElement * static_cast<double>(shape_.elements() * std::ssize(steps_));
+    read.temporaries = std::max(read.temporaries, temporaries_ * int64_t{sizeof(T)});
+    read.work += work_;
   }
 
   void run(Frame& frame) const override {
-    const int64_t lines = rows_are_lines_ ? frame.rows : shape_.from_end(2);
-    const int64_t columns = shape_.from_end(1);
-    for (int64_t row = 0; row < (rows_are_lines_ ? 1 : frame.rows); ++row) {
-      for_each_index(shape_, outer_, [&](const Extents& index) {
-        for (int64_t line = 0; line < lines; line += tile_lines_) {
-          for (int64_t column = 0; column < columns; column += tile_columns_) {
-            run_tile(frame, {row, index, line, column, std::min(tile_lines_, lines - line),
-                             std::min(tile_columns_, columns - column)});
-          }
-        }
-      });
+    const int parts = frame.parts_for(work_ * static_cast<double>(frame.rows));
+    if (parts == 1) {
+      T* const slots = reinterpret_cast<T*>(frame.temporaries);
+      return each_tile(frame, [&](const Tile& tile) { run_tile(frame, tile, slots); });
     }
+    cpu::Scratch scratch(frame.machine.workspace);
+    T* const slots = scratch.take<T>({parts, temporaries_});
+    frame.in_parts(parts, [&](int part) {
+      const cpu::Range own = cpu::piece_of(shape_.elements() * frame.rows, part, parts);
+      int64_t passed = 0;
+      each_tile(frame, [&](const Tile& tile) {
+        if (passed >= own.begin && passed < own.end)
+          run_tile(frame, tile, slots + part * temporaries_);
+        passed += tile.lines * tile.columns;
+      });
+    });
   }
 
  private:
@@ -78,6 +84,22 @@ class Map : public Instruction {
     int64_t lines;
     int64_t columns;
   };
+
+  template <class Body>
+  void each_tile(const Frame& frame, const Body& body) const {
+    const int64_t lines = rows_are_lines_ ? frame.rows : shape_.from_end(2);
+    const int64_t columns = shape_.from_end(1);
+    for (int64_t row = 0; row < (rows_are_lines_ ? 1 : frame.rows); ++row) {
+      for_each_index(shape_, outer_, [&](const Extents& index) {
+        for (int64_t line = 0; line < lines; line += tile_lines_) {
+          for (int64_t column = 0; column < columns; column += tile_columns_) {
+            body(Tile{row, index, line, column, std::min(tile_lines_, lines - line),
+                      std::min(tile_columns_, columns - column)});
+          }
+        }
+      });
+    }
+  }
 
   void read_steps(Reader& read) {
     steps_.resize(read.number(1, kMostMapSteps, "the number of steps"));
@@ -118,13 +140,12 @@ class Map : public Instruction {
             line, column};
   }
 
-  void run_tile(const Frame& frame, const Tile& tile) const {
+  void run_tile(const Frame& frame, const Tile& tile, T* slots) const {
     const int64_t count = tile.lines * tile.columns;
     const auto is_contiguous = [&](const cpu::Matrix<T>& part) {
       return count >= lanes_ && (part.column == 1 || tile.columns == 1) &&
              (part.row == tile.columns || tile.lines == 1);
     };
-    T* const slots = reinterpret_cast<T*>(frame.temporaries);
     std::array<const T*, kMostMapInputs + kMostMapSteps> values;
     std::array<uint8_t, kMostMapInputs + kMostMapSteps> is_repeated;
     int64_t known = 0;
@@ -169,6 +190,8 @@ class Map : public Instruction {
   int64_t tile_lines_;
   int64_t tile_columns_;
   int64_t slot_;  // elements from one to the next
+  int64_t temporaries_;
+  double work_;
 };
 
 }  // namespace onnxrnn::program

@@ -3,6 +3,7 @@
 // A step program: a list of instructions that describes one row, and runs on any number of them.
 // Users save the bytes: docs/program-format.md gives the format, and a change needs a new version.
 
+#include "cpu/scratch.h"
 #include "program/instruction.h"
 
 namespace onnxrnn::program {
@@ -17,6 +18,11 @@ struct Port {
 
 // In the order of their numbers.
 std::vector<std::string> instruction_names();
+
+// In multiply-adds, as in cpu/plan.cpp.
+inline constexpr double kWorkOfThread = 1'000'000;
+
+cpu::Workspace& thread_workspace();
 
 class Program {
  public:
@@ -41,12 +47,14 @@ class Program {
   // Memory comes from the machine's workspace, or else from each thread's own. `seconds`, if given,
   // has each instruction's time added to it.
   const char* run(std::span<const Region> ports, int64_t rows, const cpu::Machine& machine,
-                  std::span<double> seconds = {}) const;
+                  std::span<double> seconds = {}, double work_of_thread = kWorkOfThread) const;
 
   // Grows the machine's workspace until no run on up to `rows` rows allocates. They are one block.
   void prepare(int64_t rows, const cpu::Machine& machine) const;
 
  private:
+  friend class Runner;
+
   void read_code(Reader& read);
   const char* run_rows(std::span<const Region> ports, int64_t begin, int64_t end,
                        cpu::Machine machine, Interruption& interruption, std::span<double> seconds,
@@ -61,6 +69,23 @@ class Program {
   int64_t temporaries_ = 0;
   int64_t block_rows_ = 1;
   double work_ = 0;
+};
+
+// A program with the memory for some rows, which go through its instructions together.
+class Runner {
+ public:
+  Runner(const Program& program, int64_t most_rows, const cpu::Machine& machine,
+         cpu::Scratch& scratch, double work_of_thread);
+
+  Region* ports() { return regions_ + kFirstPort; }
+  // The caller has set the ports and the KernelFloatMode. Returns what was wrong with the data, in
+  // this run or an earlier one, or null.
+  const char* run(int64_t rows, std::span<double> seconds = {}, bool is_trial = false);
+
+ private:
+  const Program& program_;
+  Region* regions_;
+  Frame frame_;
 };
 
 }  // namespace onnxrnn::program

@@ -12,25 +12,24 @@
 namespace onnxrnn::program {
 namespace {
 
-// In multiply-adds, as in cpu/plan.cpp.
-constexpr double kWorkOfThread = 1'000'000;
+// In multiply-adds.
 constexpr double kWorkOfInstruction = 1'000;
 constexpr double kLongWork = 100e6;
+
+}  // namespace
 
 cpu::Workspace& thread_workspace() {
   thread_local cpu::Workspace workspace(cpu::kMaxKeptScratch);
   return workspace;
 }
 
-}  // namespace
-
 const char* Program::run(std::span<const Region> ports, int64_t rows, const cpu::Machine& machine,
-                         std::span<double> seconds) const {
+                         std::span<double> seconds, double work_of_thread) const {
   const double work = (work_ + kWorkOfInstruction * static_cast<double>(instructions())) *
                       static_cast<double>(rows);
   Interruption interruption(work > kLongWork ? machine.check : nullptr);
   const int parts = static_cast<int>(
-      std::min({work / kWorkOfThread, static_cast<double>(rows), 1.0 * machine.threads}));
+      std::min({work / work_of_thread, static_cast<double>(rows), 1.0 * machine.threads}));
   // A few rows of a large model leave threads idle, which its layers can use.
   const bool shares_rows = parts > 1 && (parts == machine.threads || work_ < 8 * kWorkOfThread);
   if (!shares_rows || !seconds.empty()) {
@@ -78,28 +77,41 @@ const char* Program::run_rows(std::span<const Region> ports, int64_t begin, int6
   const int64_t blocks = (end - begin + block_rows_ - 1) / block_rows_;
   const int64_t block = (end - begin + blocks - 1) / blocks;
   cpu::Scratch scratch(machine.workspace);
-  auto* const regions = scratch.take<Region>({kFirstPort + std::ssize(ports)});
-  // No instruction may write to the constants.
-  regions[kConstants] = {const_cast<std::byte*>(constants_.data()), 0};
-  regions[kArena] = {scratch.take<std::byte>({block, arena_row_}), arena_row_};
-  Frame frame{regions, block, machine, scratch.take<std::byte>({temporaries_}), is_trial};
-
+  Runner runner(*this, block, machine, scratch, kWorkOfThread);
   const cpu::KernelFloatMode mode;
+  const char* fault = nullptr;
   for (int64_t first = begin; first < end && !interruption.requested(); first += block) {
-    frame.rows = std::min(block, end - first);
     for (size_t i = 0; i < ports.size(); ++i) {
-      regions[kFirstPort + i] = {ports[i].data + first * ports[i].row, ports[i].row};
+      runner.ports()[i] = {ports[i].data + first * ports[i].row, ports[i].row};
     }
-    if (seconds.empty()) {
-      for (const auto& instruction : instructions_) instruction->run(frame);
-    }
-    for (size_t i = 0; i < seconds.size(); ++i) {
-      const auto start = std::chrono::steady_clock::now();
-      instructions_[i]->run(frame);
-      seconds[i] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    }
+    fault = runner.run(std::min(block, end - first), seconds, is_trial);
   }
-  return frame.fault;
+  return fault;
+}
+
+Runner::Runner(const Program& program, int64_t most_rows, const cpu::Machine& machine,
+               cpu::Scratch& scratch, double work_of_thread)
+    : program_(program),
+      regions_(scratch.take<Region>({kFirstPort + std::ssize(program.ports_)})),
+      frame_{regions_, most_rows, machine, scratch.take<std::byte>({program.temporaries_}),
+             work_of_thread} {
+  // No instruction may write to the constants.
+  regions_[kConstants] = {const_cast<std::byte*>(program.constants_.data()), 0};
+  regions_[kArena] = {scratch.take<std::byte>({most_rows, program.arena_row_}), program.arena_row_};
+}
+
+const char* Runner::run(int64_t rows, std::span<double> seconds, bool is_trial) {
+  frame_.rows = rows;
+  frame_.is_trial = is_trial;
+  if (seconds.empty()) {
+    for (const auto& instruction : program_.instructions_) instruction->run(frame_);
+  }
+  for (size_t i = 0; i < seconds.size(); ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    program_.instructions_[i]->run(frame_);
+    seconds[i] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  return frame_.fault;
 }
 
 }  // namespace onnxrnn::program

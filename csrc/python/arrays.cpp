@@ -3,7 +3,7 @@
 #include <pybind11/numpy.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "ops/program.h"
+#include "program_ops/program.h"
 
 namespace py = pybind11;
 

@@ -11,6 +11,7 @@
 #include "ops/machine.h"
 #include "python/arrays.h"
 #include "python/package.h"
+#include "python/probe.h"
 #include "python/shortcut.h"
 
 namespace py = pybind11;
@@ -109,6 +110,7 @@ PYBIND11_MODULE(_C, module) {
              "Each activation that a call uses: its ONNX name, and any alpha and beta.");
   module.def("shortcut_to", onnxrnn::shortcut_to, py::arg("overload"));
   onnxrnn::bind_package(module);
+  onnxrnn::bind_probe(module);
   onnxrnn::bind_program_on_arrays(module);
   module.def("instruction_set", onnxrnn::ops::instruction_set_in_use);
   module.attr("compiler") = ONNXRNN_COMPILER;

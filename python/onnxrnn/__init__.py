@@ -19,6 +19,7 @@ from onnxrnn._operators.functional import gru, lstm, rnn
 from onnxrnn._operators.library import build_info, library_path, runtime_path
 from onnxrnn._packed import prepack
 from onnxrnn._process.imports import when_imported as _when_imported
+from onnxrnn._scan import scan
 from onnxrnn.nn._accelerate import accelerate, restore
 
 if _typing.TYPE_CHECKING:
@@ -57,6 +58,7 @@ __all__ = [
     "restore",
     "rnn",
     "runtime_path",
+    "scan",
     "to_aoti",
     "to_onnx",
     "to_torchscript",

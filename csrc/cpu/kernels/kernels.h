@@ -216,7 +216,7 @@ struct Kernels {
   int64_t lanes;
   int64_t tile_vectors;  // how wide the tile for many rows is
   void (*multiply)(const Product<T>&);
-  std::array<void (*)(const Product<T>&), kFloatTypes> multiply_stored;  // for float only
+  std::array<void (*)(const Product<T>&), kFloatTypes> multiply_stored;  // by B's type
   void (*dot)(const DotProduct<T>&);
   void (*pack)(const Packing<T>&);
   void (*load)(const Transfer<T>&);

@@ -37,8 +37,15 @@ class Builder:
     def __init__(self) -> None:
         self.code: Code = []
         self.buffers = [Buffer(1, FLOAT, CONSTANT, np.zeros(1, FLOAT))]
+        self.products: dict[Buffer, Instruction] = {}  # how to add what some buffers hold to a sum
+        self.cuts: dict[bytes, np.ndarray] = {}  # the levels by which a weight's rows were split
         self._copies: dict[Any, View] = {}
         self._elements = 0
+
+    def take_code(self) -> Code:
+        """The code so far. What follows shares none of its copies."""
+        code, self.code, self._copies = self.code, [], {}
+        return code
 
     def new(self, shape: Shape, dtype: np.dtype, level: int, values: Any = None) -> np.ndarray:
         """The places of a new contiguous buffer."""
@@ -52,6 +59,8 @@ class Builder:
 
     def constant(self, values: np.ndarray) -> np.ndarray:
         once = _without_repeats(values)
+        if once.size > 1 and not once.flat[0] and not once.tobytes().strip(b"\0"):
+            once = np.zeros((1,) * once.ndim, once.dtype)
         places = self.new(once.shape, once.dtype, CONSTANT, once.flatten())
         return places if once.shape == values.shape else np.broadcast_to(places, values.shape)
 
@@ -75,6 +84,10 @@ class Builder:
 
     def level_of(self, places: np.ndarray) -> int:
         return max(self.buffers[number].level for number in self.buffers_of(places))
+
+    def is_zero(self, places: np.ndarray) -> bool:
+        values = (self.buffers[number].values for number in self.buffers_of(places))
+        return all(each is not None and not each.any() for each in values)
 
     def levels(self, places: np.ndarray) -> np.ndarray:
         return np.array([buffer.level for buffer in self.buffers])[places >> _SHIFT]

@@ -13,7 +13,9 @@ FLOAT, DOUBLE = np.dtype("float32"), np.dtype("float64")
 # In the order of their numbers. Arithmetic is in the first two, and integers use the second.
 TYPES: list[np.dtype] = [FLOAT, DOUBLE]
 TYPES += map(np.dtype, ["bool", "uint8", "int8", "int16", "int32", "int64"])
-CONSTANT = 0  # the lowest level of a buffer
+# A buffer's level says what it follows from. In a loop: tensors that all steps share, the step's x,
+# the state, and then, going backward, the gradients of y and of the state.
+CONSTANT, ONCE, INPUT, STATE, GIVEN, CARRIED = range(6)
 
 Shape = tuple[int, ...]
 
@@ -70,3 +72,17 @@ class Function:
 
 
 Code = list[Instruction | Function]
+
+
+def on_buffers(
+    each: Instruction | Function, others: dict[Buffer, Buffer]
+) -> Instruction | Function:
+    """The same, with some buffers replaced."""
+    views = {
+        id(view): view._replace(buffer=others.get(view.buffer, view.buffer))
+        for view in (*each.targets, *each.sources)
+    }
+    targets = [views[id(view)] for view in each.targets]
+    if isinstance(each, Function):
+        return Function(each.name, each.shape, targets, [views[id(x)] for x in each.sources])
+    return Instruction(each.name, [views.get(id(x), x) for x in each.fields], targets)

@@ -16,9 +16,9 @@ from torch import Tensor
 from onnxrnn._torch.operators import decomposition_of, written_by
 from onnxrnn._torch.rehearsal import Interceptor, Rehearsal, is_random, tensors_in
 
-from .builder import ZERO, Builder
-from .code import DOUBLE, FLOAT, TYPES, NotHeld, Port
-from .recording import Call, Recording, Ref
+from .builder import Builder
+from .code import CONSTANT, DOUBLE, FLOAT, TYPES, Buffer, NotHeld, Port
+from .recording import READERS_OF_NUMBERS, Call, Recording, Ref
 from .rules import RULES
 from .rules.layers import in_plain_operators
 from .rules.pointwise import wrapped
@@ -56,7 +56,14 @@ def _address(x: Tensor) -> int:
 
 
 class Lowering:
-    def __init__(self, recording: Recording, weights: torch.dtype, seed_level: int) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        weights: torch.dtype,
+        seed_level: int,
+        known_level: int = CONSTANT,
+    ) -> None:
+        """Python may read values up to `known_level`: the caller notices when those change."""
         if recording.obstacle:
             raise NotHeld(recording.obstacle)
         self.builder = Builder()
@@ -65,7 +72,8 @@ class Lowering:
         self.packed: dict[Any, Any] = {}  # layers that rules have packed, by their weights
         self.seed: Port | None = None
         self.written: set[int] = set()  # the numbers of the inputs that calls write to
-        self._recording, self._seed_level = recording, seed_level
+        self.draws: list[tuple[np.ndarray, torch.dtype]] = []  # the random calls' results
+        self._recording, self._seed_level, self._known_level = recording, seed_level, known_level
         self._tensors = {
             number: recording.storages[number].detach() for number in recording.outside
         }
@@ -81,17 +89,32 @@ class Lowering:
     def add_input(self, name: str, number: int, example: Tensor, level: int) -> Port:
         """`example` is the whole of the recording's storage of that number."""
         self._tensors[number] = example
+        return self.add_port(name, example, level)
+
+    def add_port(self, name: str, example: Tensor, level: int) -> Port:
         places = self.builder.new(tuple(example.shape), numpy_type(example.dtype), level)
         self.assign(example, places)
         return Port(name, self.builder.buffers[-1], tuple(example.shape))
 
-    def add_output(self, name: str, x: Tensor) -> Port:
-        places = self.places(x)
-        level = self.builder.level_of(places) if places.size else 0
-        self.builder.new(places.shape, numpy_type(x.dtype), level)
-        port = Port(name, self.builder.buffers[-1], places.shape)
+    def add_output(self, name: str, x: Tensor, least_level: int = CONSTANT) -> Port:
+        return self.output_for(self.places(x), x.dtype, least_level)._replace(name=name)
+
+    def output_for(self, places: np.ndarray, dtype: torch.dtype, least_level: int) -> Port:
+        level = max(self.builder.level_of(places) if places.size else CONSTANT, least_level)
+        self.builder.new(places.shape, numpy_type(dtype), level)
+        port = Port("", self.builder.buffers[-1], places.shape)
         self.builder.write(places, port.buffer)
         return port
+
+    def buffer_of(self, x: Tensor) -> Buffer | None:
+        """The buffer that holds exactly this tensor, in C's order, if there is one."""
+        view = self.builder.as_it_lies(self.places(x).reshape(-1))
+        if view is None or (view.buffer.size, view.buffer.dtype) != (
+            x.numel(),
+            numpy_type(x.dtype),
+        ):
+            return None
+        return view.buffer if view.strides == (int(x.numel() > 1),) else None
 
     def varies(self, x: Any) -> bool:
         return isinstance(x, Tensor) and x.numel() > 0 and _address(x) in self._places
@@ -119,7 +142,8 @@ class Lowering:
         if not self.varies(x):
             numpy_type(x.dtype)
             size = x.untyped_storage().nbytes() // x.element_size()
-            self._places[_address(x)] = x, None if places is None else np.full(size, ZERO)
+            # Zeros are the place of a zero, and their pages cost nothing until they are written.
+            self._places[_address(x)] = x, None if places is None else np.zeros(size, np.int64)
         if places is not None:
             self._view(x)[...] = places
 
@@ -149,7 +173,7 @@ class Lowering:
             self.seed = Port("seed", b.buffers[-1], ())
         seed = b.view(self._seed_place, self.seed.buffer.dtype)
         places, target = b.result((like.numel(),), arithmetic_of(dtype), [seed])
-        b.add("random", [target.buffer.dtype, places.shape, target, seed, len(b.code)], target)
+        b.add("random", [target.buffer.dtype, places.shape, target, seed, len(b.buffers)], target)
         return Value(b, places.reshape(like.shape), target.buffer.dtype)
 
     def replay(self, first: int = 0, end: int | None = None) -> None:
@@ -170,9 +194,7 @@ class Lowering:
 
         args, kwargs = real(call.args), {name: real(value) for name, value in call.kwargs}
         if isinstance(call.op, str):
-            if self.varies(args[0]):
-                raise NotHeld("it reads values that depend on an input into Python")
-            return
+            return self._check_reading(call.op, args[0])
         for ref in written_by(call.op, call.args, dict(call.kwargs)):
             if call.op.overloadpacket.__name__ in _BY_SHAPE or 0 in ref.shape:
                 continue
@@ -193,6 +215,16 @@ class Lowering:
                 ):
                     raise NotHeld("its result is not laid out as it was when it was recorded")
                 self._tensors[ref.storage] = x
+        if is_random(call.op) and results[0].numel():
+            self.draws.append((self.places(results[0]), results[0].dtype))
+
+    def _check_reading(self, function: str, x: Tensor) -> None:
+        if not self.varies(x):
+            return
+        if function not in READERS_OF_NUMBERS:
+            raise NotHeld("it reads values that depend on an input into Python")
+        if self.builder.level_of(self.places(x)) > self._known_level:
+            RULES["_local_scalar_dense"](self)
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__

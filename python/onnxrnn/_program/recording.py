@@ -12,17 +12,19 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from onnxrnn._torch.operators import composite_of
 from onnxrnn._torch.rehearsal import Interceptor, place_of_users_code, tensors_in
 
 from .code import NotHeld
 
 _aten = torch.ops.aten
 _LAZY_VIEWS = ("_neg_view", "_conj")  # which change the values that a storage stands for
-# These read a tensor's values without an operator.
+# These give a tensor's values to Python. The first give numbers, and no way to write to it.
+READERS_OF_NUMBERS = ("item", "tolist", "__bool__", "__int__", "__index__", "__float__")
 _READERS = {
-    *(Tensor.tolist, Tensor.numpy, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage),
+    *(getattr(Tensor, name) for name in READERS_OF_NUMBERS),
+    *(Tensor.__complex__, Tensor.numpy, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage),
     *(Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__, Tensor.apply_, Tensor.map_),
-    *(Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__),
 }
 _READERS_OF_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 
@@ -92,6 +94,9 @@ class Recording:
         self.calls.append(Call(op, args, kwargs, results))
         self.sites.append(place_of_users_code())
 
+    def forget(self, first: int) -> None:
+        del self.calls[first:], self.sites[first:]
+
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is _aten.lift_fresh.default:  # the call may go on to write to it
             copy = self.ref(args[0].clone())
@@ -102,6 +107,9 @@ class Recording:
         if not hasattr(op, "is_view"):
             self.obstacle = f"{op}, which has no instruction"
             return op(*args, **kwargs)
+        if formula := composite_of(op):  # which arrives whole only in inference mode
+            with self._modes[1]:
+                return formula(*args, **kwargs)
         if op.is_view and op.overloadpacket.__name__ not in _LAZY_VIEWS:
             self.ref(args[0])
             return op(*args, **kwargs)
@@ -127,15 +135,19 @@ class _ReadingsOfValues(TorchFunctionMode):
             read = tensors_in([x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)])
         elif function in (torch.tensor_split, Tensor.tensor_split):
             read = tensors_in([args[1:], {**kwargs, "input": None}])
-        elif function is torch.nn.functional.one_hot:
-            return _one_hot(*args, **kwargs)
+        recording = self._recording
         for x in read:
-            self._recording.note(function.__name__, (self._recording.ref(x),))
-        return function(*args, **kwargs)
-
-
-def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
-    """torch's own reads the indices into Python, to check them."""
-    if num_classes <= 0 or input.dtype != torch.int64:
-        return torch.nn.functional.one_hot(input, num_classes)
-    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)
+            recording.note(function.__name__, (recording.ref(x),))
+        count = len(recording.calls)
+        result = function(*args, **kwargs)
+        if function in _READERS and function.__name__ in READERS_OF_NUMBERS:
+            recording.forget(count)
+        elif function is torch.nn.functional.one_hot:  # which reads the indices, to check them
+            arguments = dict(zip(("input", "num_classes"), args, strict=False)) | kwargs
+            if (classes := arguments.get("num_classes", -1)) > 0:
+                recording.forget(count)
+                indices = recording.ref(arguments["input"])
+                recording.note(
+                    _aten.one_hot.default, (indices, classes), (), (recording.ref(result),)
+                )
+        return result

@@ -30,6 +30,27 @@ def is_exporting() -> bool:
     return is_compiling() and torch.compiler.is_exporting() and torch.compiler._is_exporting_flag
 
 
+def needs_whole_graph() -> bool:
+    """For code that Dynamo is tracing: whether a graph break would be an error."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or tracer.output.export or not tracer.output.is_root_tracer())
+
+
+# What `torch.compiler.assume_constant_result` does, without importing Dynamo.
+needs_whole_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def outside_graph(function: Any) -> Any:
+    return torch.compiler.disable(function)
+
+
+def higher_order_scan(step: Any, state: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
+    """The one loop that torch can capture with its gradients, and write as ONNX's Scan."""
+    return torch._higher_order_ops.scan(step, state, xs, reverse=reverse)
+
+
 def is_export_at_its_root() -> bool:
     """Whether torch.export is tracing this thread, and has yet to enter a module of the user's."""
     if not is_exporting() or is_dynamo_compiling():

@@ -25,6 +25,10 @@ def by_name(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> di
 
 def written_by(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments that a call writes to, with those in lists one by one."""
+    if overload._schema.name in ("aten::native_batch_norm", "aten::batch_norm"):
+        given = by_name(overload, args, kwargs)  # their schemas do not say so
+        statistics = given["running_mean"], given["running_var"]
+        return [x for x in statistics if x is not None and given["training"]]
     if not overload._schema.is_mutable:
         return []
     given = by_name(overload, args, kwargs)
@@ -35,16 +39,25 @@ def written_by(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 def decomposition_of(overload: Any) -> Callable[..., Any] | None:
     """The operator in terms of others, as torch's compilers have it."""
-    keys = torch._C.DispatchKey
     if formula := decomposition_table.get(overload):
         return formula
     if overload.namespace == "prims":
         return below_modes(overload)
-    if torch._C._dispatch_has_kernel_for_dispatch_key(
-        overload.name(), keys.CompositeImplicitAutograd
-    ):
-        return functools.partial(overload._op_dk, keys.CompositeImplicitAutograd)
-    return None
+    return _kernel(overload, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def _kernel(overload: Any, key: Any) -> Callable[..., Any] | None:
+    has_it = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
+    return functools.partial(overload._op_dk, key) if has_it else None
+
+
+@functools.cache
+def composite_of(overload: Any) -> Callable[..., Any] | None:
+    """The kernel of an operator that is nothing but calls of others."""
+    keys = torch._C.DispatchKey
+    if not torch._C._dispatch_has_kernel(overload.name()) or _kernel(overload, keys.CPU):
+        return None
+    return _kernel(overload, keys.CompositeImplicitAutograd)
 
 
 def below_modes(overload: Any) -> Callable[..., Any]:

@@ -11,7 +11,12 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
 from . import pytree
 from .operators import by_name, parameters_of
@@ -44,6 +49,12 @@ def place_of_users_code() -> tuple[str, int, str]:
     return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname
 
 
+def is_watched_by_a_library() -> bool:
+    """Whether a dispatch mode of torch's or ours is on, which must see each operator."""
+    modules = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
+    return any(name.startswith(("torch.", "onnxrnn.")) for name in modules)
+
+
 class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -72,7 +83,8 @@ class Interceptor(_Mode):
         self._handler = handler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handler(op, args, kwargs or {})
+        with torch._C.DisableTorchFunction():  # which is still on if C++ made the call
+            return self._handler(op, args, kwargs or {})
 
 
 class Rehearsal(_Mode):

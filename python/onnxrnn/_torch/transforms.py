@@ -15,3 +15,12 @@ level_of = _functorch.maybe_get_level  # which of several nested transforms wrap
 def may_need_derivatives(x: Tensor) -> bool:
     has_tangents = torch.autograd.forward_ad._current_level >= 0
     return (x.requires_grad and torch.is_grad_enabled()) or is_transformed(x) or has_tangents
+
+
+def are_plain(tensors: list[Tensor]) -> bool:
+    """Whether no transform is under way, not even the older vmap of `is_grads_batched`."""
+    return not (
+        are_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or any(map(_functorch.is_legacy_batchedtensor, tensors))
+    )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._process.quiet import ignoring_warnings
 from .._program import structure
-from .._program.code import NotHeld, Port
+from .._program.code import ONCE, NotHeld, Port
 from .._program.format import assemble
 from .._program.lowering import Lowering
 from .._program.module import Fused
@@ -22,7 +22,6 @@ from ._save.arguments import read_arguments
 from ._save.kept_state import disturbed, refuse_kept_state
 
 _MOST_CALLS = 50_000  # of operators, for which lowering takes half a minute
-_INPUT = 1  # the level of every input
 
 
 def fuse(module: nn.Module, example_inputs: Any, *, weights: torch.dtype = torch.float32) -> Fused:
@@ -117,11 +116,11 @@ class _Run:
 
 
 def _lower(run: _Run, examples: dict[str, Tensor], weights: torch.dtype) -> Tensor:
-    lowering = Lowering(run.recording, weights, _INPUT)
+    lowering = Lowering(run.recording, weights, ONCE)
     source = source_of(run.module)
     names = _onnx_names(source.get("input_names"), examples)
     inputs = [
-        lowering.add_input(name, ref.storage, _copy(x), _INPUT)
+        lowering.add_input(name, ref.storage, _copy(x), ONCE)
         for name, x, ref in zip(names, examples.values(), run.recording.inputs, strict=True)
     ]
     if source:  # for `verify`, which then makes up inputs of these sizes

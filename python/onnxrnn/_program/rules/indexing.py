@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..builder import ZERO
 from ..code import DOUBLE, NotHeld
 from ..values import Value
 from .moves import as_numbers, as_places
@@ -98,15 +99,57 @@ def gather(
     return np.moveaxis(rows.places.reshape(wanted.shape), -1, dim).reshape(out.shape)
 
 
+def _spread(rows: Value, indices: Value, entries: int) -> Value:
+    """result[b, indices[b, k]] += rows[b, k], from zeros."""
+    b, (batch, _, width) = rows.builder, rows.shape
+    sources = [b.view(rows.places, rows.dtype), b.view(indices.places, DOUBLE)]
+    places, target = b.result((batch, entries, width), rows.dtype, sources)
+    fields = [rows.dtype, rows.shape, *sources, (entries,), target, _out_of_range(entries), 1]
+    b.add("scatter", fields, target)
+    return rows.at(places)
+
+
+@lowers("embedding_dense_backward")
+def embedding_backward(
+    lowering: Any, out: Tensor, gradient: Tensor, indices: Tensor, *rest: Any
+) -> Any:
+    entries, padding, scales_by_frequency = rest
+    if scales_by_frequency:
+        return NotImplemented
+    rows = lowering.value(gradient).reshape(1, -1, out.size(1))
+    places = _spread(rows, lowering.value(indices).reshape(1, -1), entries).places[0].copy()
+    if padding >= 0:
+        places[padding] = ZERO
+    return places
+
+
+@lowers("one_hot")
+def one_hot(lowering: Any, out: Tensor, indices: Tensor, classes: int) -> Value:
+    checked = _checked(lowering.value(indices), classes, may_count_back=False)
+    return checked[..., None].call("eq", np.arange(classes))
+
+
+def _added(x: Value, indices: Value, sources: Value) -> Value:
+    count, entries = indices.shape[-1], x.shape[-1]
+    if len(indices.shape) == 1:  # all lines have the same indices
+        rows = sources.at(sources.places.reshape(-1, count).T[None])
+        places = _spread(rows, indices[None], entries).places[0].T
+    else:
+        places = _spread(sources.reshape(-1, count, 1), indices.reshape(-1, count), entries).places
+    added = x.at(places.reshape(x.shape))
+    return added if x.builder.is_zero(x.places) else x + added
+
+
 def _written(x: Value, indices: Value, sources: Value, adds: bool) -> Value:
-    """x[..., indices[..., k]] = sources[..., k], for each k in turn."""
+    """x[..., indices[..., k]] = sources[..., k], or +=, for each k in turn."""
+    if adds and indices.places.size:
+        return _added(x, indices, sources[..., : indices.shape[-1]])
     if indices.shape[-1] > _MOST_WRITES:
         raise NotHeld(f"it writes by more than {_MOST_WRITES} indices that depend on an input")
     indices = _checked(indices, x.shape[-1], may_count_back=False)
     for k in range(indices.shape[-1]):
         is_hit = x.at(indices[..., k : k + 1].call("eq", np.arange(x.shape[-1])).places)
-        source = sources[..., k : k + 1]
-        x = is_hit.where(x + source if adds else source, x)
+        x = is_hit.where(sources[..., k : k + 1], x)
     return x
 
 
@@ -135,6 +178,18 @@ def scatter(lowering: Any, out: Tensor, *args: Any, reduce: str | None = None) -
 @lowers("scatter_add")
 def scatter_add(lowering: Any, out: Tensor, *args: Any) -> Any:
     return _scatter(lowering, *args, adds=True)  # type: ignore[misc]
+
+
+@lowers("index_add")
+def index_add(
+    lowering: Any, out: Tensor, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Any = 1
+) -> np.ndarray:
+    if not x.is_floating_point():
+        raise NotHeld("it has an instruction only for floats")
+    whole, sources = (lowering.value(torch.atleast_1d(y).movedim(dim, -1)) for y in (x, source))
+    wanted = lowering.value(indices).reshape(-1)
+    added = _written(whole, wanted, sources if alpha == 1 else sources * alpha, adds=True)
+    return np.moveaxis(added.places, -1, dim).reshape(x.shape)
 
 
 @lowers("index_put", "_index_put_impl", "_unsafe_index_put")

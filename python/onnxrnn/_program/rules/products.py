@@ -1,6 +1,8 @@
 """Matrix products and convolutions. One with constant weights becomes a packed layer."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import Tensor
 from onnxrnn._packed.feedforward import Feedforward, by_outputs
 
 from ..builder import UNUSED, ZERO
+from ..code import ONCE, Instruction
 from ..values import Value
 from .layers import packed_once, run_feedforward
 from .pointwise import wrapped
@@ -21,13 +24,53 @@ _PANEL = 16
 
 def multiply(a: Value, b: Value) -> Value:
     """[batch, lines, depth] by [batch, depth, columns]"""
+    if a.shape[2] == 0:
+        return a.at(np.full((*a.shape[:2], b.shape[2]), ZERO))
+    if a.builder.level_of(a.places) <= ONCE or a.is_integer:
+        return _multiply(a, b)
+    if a.builder.level_of(b.places) <= ONCE:
+        return _by_levels(a, b)
+    result = _multiply(a, b)
+    _note_adding_form(a, b, result)
+    return result
+
+
+def _by_levels(a: Value, weights: Value) -> Value:
+    """In a loop, a product on `cat([x, h])` is two, of which one need not wait for the state. Its
+    gradient, which multiplies by the same weights transposed, is then two as well."""
+    builder = a.builder
+    if (cut := builder.cuts.get(weights.places[0, 0].tobytes())) is not None:
+        places = np.empty((*a.shape[:2], len(cut)), np.int64)
+        for level in np.unique(cut):
+            places[..., cut == level] = _multiply(a, weights[..., cut == level]).places
+        return a.at(places)
+    cut = builder.levels(a.places).max((0, 1)).clip(ONCE)
+    if len(levels := np.unique(cut)) == 1:
+        return _multiply(a, weights)
+    builder.cuts[weights.places[0, :, 0].tobytes()] = cut
+    parts = (_multiply(a[..., cut == level], weights[:, cut == level]) for level in levels)
+    return functools.reduce(operator.add, parts)
+
+
+def _note_adding_form(a: Value, b: Value, result: Value) -> None:
+    """For a weight's gradient, which is summed over time."""
+    builder, target = a.builder, a.builder.as_it_lies(result.places)
+    if target and target.strides[2] != 1 and (target.strides[1] == 1 or result.shape[2] > 1):
+        a, b, result = (x.at(x.places.swapaxes(1, 2)) for x in (b, a, result))
+        target = builder.as_it_lies(result.places)
+    if target and (target.strides[2] == 1 or result.shape[2] == 1):
+        target = target._replace(strides=(*target.strides[:2], 1))
+        sources = [builder.view(x.places, a.dtype) for x in (a, b)]
+        fields = [a.dtype, result.shape, target, (a.shape[2],), *sources]
+        builder.products[target.buffer] = Instruction("add_product", fields, [target])
+
+
+def _multiply(a: Value, b: Value) -> Value:
     (batch, lines, depth), columns, builder = a.shape, b.shape[2], a.builder
-    if depth == 0:
-        return a.at(np.full((batch, lines, columns), ZERO))
     # B has to be rearranged, so it should be the operand that changes less often.
     levels = builder.level_of(a.places), builder.level_of(b.places)
     if (levels[0], columns) < (levels[1], min(lines, 2)):
-        product = multiply(b.at(b.places.swapaxes(1, 2)), a.at(a.places.swapaxes(1, 2)))
+        product = _multiply(b.at(b.places.swapaxes(1, 2)), a.at(a.places.swapaxes(1, 2)))
         return a.at(product.places.swapaxes(1, 2))
     if depth == 1 or columns == 1 or (lines == 1 and levels[0] == levels[1]) or a.is_integer:
         terms = a[..., None] * b[:, None]

@@ -1,7 +1,7 @@
 // The private operator that runs a step program. Users' files hold its calls: add an argument only
 // at the end, with a default.
 
-#include "ops/program.h"
+#include "program_ops/program.h"
 
 #include <ATen/ops/empty.h>
 
@@ -22,18 +22,6 @@ using at::Tensor;
 constexpr ops::Definition kRun{"_run_program",
                                "Tensor program, Tensor[] inputs, str results, int stream_axes",
                                "Tensor[]", nullptr};
-
-// In Type's order.
-constexpr std::array kDtypes{at::kFloat, at::kDouble, at::kBool, at::kByte,
-                             at::kChar,  at::kShort,  at::kInt,  at::kLong};
-
-at::ScalarType dtype_of(const Port& port) {
-  return kDtypes[static_cast<int>(port.type)];
-}
-
-at::IntArrayRef sizes_of(const Port& port) {
-  return {port.shape.sizes.data(), static_cast<size_t>(port.shape.rank)};
-}
 
 // For each output its type's number, its rank and its sizes, each followed by a space.
 std::string describe_results(const Program& program) {

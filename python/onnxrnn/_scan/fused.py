@@ -1,0 +1,80 @@
+"""Runs a plan, and gives it to autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._program.code import NotHeld
+from .._program.module import SEEDS
+from .._torch.transforms import are_plain
+from .plain import PlainLoop
+from .planning import Plan
+from .probing import find_plan
+from .repeating import Repeater
+
+_NO_SEED = torch.zeros((), dtype=torch.int64, device="cpu")
+_OUR_ERRORS = "onnxrnn::_run_loop: "
+
+
+class DataNotHeld(NotHeld):
+    """A plan met values that it cannot take. If they are wrong, the plain loop says how."""
+
+
+def run_fused(loop: PlainLoop) -> tuple[Any, Any]:
+    """Raises NotHeld with `loop` ready to go on."""
+    inputs = [*loop.sequences.values(), *loop.state.values()]
+    if (found := find_plan(loop)) is None:
+        return loop.finish()
+    plan, outside = found
+    inputs += [*outside, torch.randint(SEEDS, (), device="cpu") if plan.is_random else _NO_SEED]
+    try:
+        if plan.backward:
+            outputs = Scan.apply(plan, loop, *inputs)
+        else:
+            with torch.no_grad():
+                results = plan.forward.run(tuple(inputs), loop.steps, loop.reverse)
+            outputs = [results[i] for i in plan.results]
+    except RuntimeError as error:
+        if not str(error).startswith(_OUR_ERRORS):
+            raise
+        raise DataNotHeld(f"these values: {str(error).removeprefix(_OUR_ERRORS)}") from None
+    count = len(loop.ys[0])
+    return loop.nested(outputs[:count], outputs[count:])
+
+
+class Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, loop: PlainLoop, *inputs: Tensor) -> tuple[Tensor, ...]:
+        results = plan.forward.run(inputs, loop.steps, loop.reverse)
+        outputs = [results[i] for i in plan.results]
+        ctx.save_for_backward(*inputs, *(results[i] for i in plan.kept))
+        ctx.mark_non_differentiable(
+            *(x for x, has in zip(outputs, plan.has_gradient, strict=True) if not has)
+        )
+        ctx.set_materialize_grads(False)
+        ctx.plan, ctx.repeater, ctx.steps, ctx.reverse = (
+            plan,
+            Repeater(loop),
+            loop.steps,
+            loop.reverse,
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        plan, saved = ctx.plan, ctx.saved_tensors
+        if torch.is_grad_enabled() or not are_plain([x for x in gradients if x is not None]):
+            inputs = saved[: len(saved) - len(plan.kept)]
+            return None, None, *ctx.repeater.gradients(plan, inputs, gradients), None
+        loop, places = plan.backward.loop_for(tuple(x is not None for x in gradients))
+        xs, states = plan.counts
+        ys = len(gradients) - states
+        # A y without a gradient is not read.
+        like: Sequence[Tensor] = [*[_NO_SEED] * ys, *saved[xs : xs + states]]
+        given = [
+            torch.zeros_like(x) if g is None else g for x, g in zip(like, gradients, strict=True)
+        ]
+        results = loop and loop.run((*saved, *given), ctx.steps, not ctx.reverse)
+        return None, None, *(None if i is None else results[i] for i in places), None
