@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnxrnn
 
-USUAL = ["inference", "packed", "int8", "training", "layers", "family", "programs"]
+USUAL = ["inference", "packed", "int8", "training", "layers", "family", "programs", "scan"]
 ALL = [*USUAL, "avx2", "variants", "loops", "sweep", "scaling", "gpu"]
 # ONNX Runtime has no such switch.
 AVX2_CAPS = {

@@ -49,6 +49,10 @@ class Map : public Instruction {
     const int parts = frame.parts_for(work_ * static_cast<double>(frame.rows));
     if (parts == 1) {
       T* const slots = reinterpret_cast<T*>(frame.temporaries);
+      if (rows_are_lines_ && frame.rows == 1 && tile_columns_ == shape_.sizes[1]) {
+        static constexpr Extents kOrigin{};  // the usual case in a step of one sequence
+        return run_tile(frame, {0, kOrigin, 0, 0, 1, tile_columns_}, slots);
+      }
       return each_tile(frame, [&](const Tile& tile) { run_tile(frame, tile, slots); });
     }
     cpu::Scratch scratch(frame.machine.workspace);
@@ -156,7 +160,7 @@ class Map : public Instruction {
       is_repeated[known] =
           (part.column == 0 || tile.columns == 1) && (part.row == 0 || tile.lines == 1);
       if (is_repeated[known]) {
-        arrays_.copy({part.data, 0, 0}, {slot, 0, 1}, 1, cpu::kRepeats * lanes_);
+        arrays_.repeat(*part.data, slot);
       } else if (is_contiguous(part)) {
         values[known] = part.data;
       } else {

@@ -99,6 +99,7 @@ class Probe {
     Probe* const probe = watching;
     if (probe != nullptr && probe->outermost_ == nullptr && call.operator_name()) {
       probe->outermost_ = &call;
+      at::disableCallback(probe->callback_);
       probe->noting_failure([&] { probe->write_call(call); });
     }
     return nullptr;
@@ -112,6 +113,7 @@ class Probe {
         probe->write_value(result, /*is_result=*/true);
     });
     probe->outermost_ = nullptr;
+    at::reenableCallback(probe->callback_);
   }
 
   // torch would only log it.

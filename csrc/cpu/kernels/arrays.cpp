@@ -97,6 +97,13 @@ void copy_matrix(const Matrix<const T>& from, const Matrix<T>& to, int64_t rows,
   }
 }
 
+template <class T>
+void repeat(T value, T* target) {
+  ONNXRNN_FOR (i, kRepeats) {
+    store(target + i * kLanes<T>, splat(value));
+  }
+}
+
 // A function of an instruction or two takes several vectors at a time, or its loop costs more.
 enum Cost : uint8_t { kDear, kCheap };
 
@@ -171,6 +178,8 @@ constexpr auto functions() {
                    [](V a, V b) {
                      return by_lane([](double x, double y) { return __builtin_fmod(x, y); }, a, b);
                    }),
+      pointwise<T, kCheap>("sigmoid_backward", [](V a, V b) { return a * (1 - b) * b; }),
+      pointwise<T, kCheap>("tanh_backward", [](V a, V b) { return a * (1 - b * b); }),
   };
 }
 
@@ -275,7 +284,7 @@ constexpr std::array<Reduction<T>, 5> kReductions{{{"sum", reduce<Sum, T>},
 }  // namespace
 
 extern constinit const ArrayKernels kArrays{
-    {copy_matrix<float>, kFunctions<float>, kReductions<float>},
-    {copy_matrix<double>, kFunctions<double>, kReductions<double>}};
+    {copy_matrix<float>, repeat<float>, kFunctions<float>, kReductions<float>},
+    {copy_matrix<double>, repeat<double>, kFunctions<double>, kReductions<double>}};
 
 }  // namespace onnxrnn::cpu::ONNXRNN_ISA

@@ -33,6 +33,7 @@ template <class T>
 struct ArrayKernelsOf {
   void (*copy)(const Matrix<const T>& source, const Matrix<T>& target, int64_t rows,
                int64_t columns);
+  void (*repeat)(T value, T* target);  // fills kRepeats vectors
   // Saved programs hold places in these lists.
   std::span<const Pointwise<T>> functions;
   std::span<const Reduction<T>> reductions;

@@ -228,7 +228,9 @@ class Builder:
         steps = first_steps(places)
         order = memory_order(steps[:kept]) + [kept + axis for axis in memory_order(steps[kept:])]
         places = places.transpose(order)
-        source = self.view(places, dtype)
+        as_stored = memory_order(first_steps(places))  # so that a copy does not transpose
+        source = self.view(places.transpose(as_stored), dtype)
+        source = source._replace(strides=tuple(source.strides[i] for i in np.argsort(as_stored)))
         sizes, (strides,) = merged(places.shape[kept:], [source.strides[kept:]], 1)
         if len(sizes) > 1:
             places = self.places_of(source, places.shape).reshape(

@@ -98,7 +98,7 @@ def _is_linear(each: Instruction | Function) -> bool:
             return sum(varying) == 1
         case "fma":
             return sum(varying[:2]) == 1 and terms[2]
-        case "div":
+        case "div" | "sigmoid_backward" | "tanh_backward":
             return varying == [True, False]
         case "where":
             return not varying[0] and all(terms[1:])

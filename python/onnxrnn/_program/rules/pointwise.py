@@ -190,8 +190,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
     "gelu": _gelu,
     "softplus": _softplus,
-    "sigmoid_backward": lambda gradient, y: gradient * (1 - y) * y,
-    "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
+    **{name: _function(name) for name in ("sigmoid_backward", "tanh_backward")},
     "threshold_backward": lambda gradient, x, threshold: (x <= threshold).where(0, gradient),
 }
 

@@ -148,18 +148,27 @@ def convolution(
         return run_feedforward(lowering, lowering.value(x), layer.packed, layer.form)
 
     value, kernel = lowering.value(x), lowering.value(weight)
-    if is_transposed:
-        value, kernel, before = _as_plain(value, kernel, groups, stride, before, dilation)
-        stride = [1] * rank
-    taps = windows(value.places, ZERO, out.shape[2:], weight.shape[2:], stride, before, dilation)
-    positions, depth = math.prod(out.shape[2:]), math.prod(kernel.shape[1:])
-    rows = taps.reshape(len(x), groups, kernel.shape[1], positions, -1).transpose(1, 0, 3, 2, 4)
-    columns = kernel.places.reshape(groups, -1, depth).swapaxes(1, 2)
-    sums = multiply(value.at(rows.reshape(groups, -1, depth)), value.at(columns))
-    result = value.at(sums.places.reshape(groups, len(x), positions, -1).transpose(1, 0, 3, 2))
+    result = convolve(value, kernel, out.shape[2:], groups, is_transposed, stride, before, dilation)
     if bias is not None:
-        result = result + lowering.value(bias).reshape(groups, -1, 1)
-    return wrapped(result, out.dtype).reshape(*out.shape)
+        result = result + lowering.value(bias).reshape(-1, *[1] * rank)
+    return wrapped(result, out.dtype)
+
+
+def convolve(
+    x: Value, kernel: Value, sizes: Any, groups: int, is_transposed: bool, *settings: list[int]
+) -> Value:
+    """`sizes` are the result's last. The settings are the stride, padding and dilation."""
+    stride, before, dilation = settings
+    if is_transposed:
+        x, kernel, before = _as_plain(x, kernel, groups, stride, before, dilation)
+        stride = [1] * len(sizes)
+    taps = windows(x.places, ZERO, sizes, kernel.shape[2:], stride, before, dilation)
+    batch, positions, depth = x.shape[0], math.prod(sizes), math.prod(kernel.shape[1:])
+    rows = taps.reshape(batch, groups, kernel.shape[1], positions, -1).transpose(1, 0, 3, 2, 4)
+    columns = kernel.places.reshape(groups, -1, depth).swapaxes(1, 2)
+    sums = multiply(x.at(rows.reshape(groups, -1, depth)), x.at(columns)).places
+    by_channel = sums.reshape(groups, batch, positions, -1).transpose(1, 0, 3, 2)
+    return x.at(by_channel.reshape(batch, -1, *sizes))
 
 
 def _as_plain(

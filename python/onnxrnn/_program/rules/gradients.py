@@ -1,0 +1,90 @@
+"""The usual operators of autograd's backward pass. torch's decompositions of these are slow to
+import, and take more passes over the data."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..builder import ZERO
+from ..values import Value
+from .products import convolve, multiply
+from .reductions import windows
+from .registry import lowers
+
+
+@lowers("native_layer_norm_backward")
+def layer_norm(
+    lowering: Any, outs: Any, gradient: Tensor, x: Tensor, shape: list[int], *rest: Any
+) -> list[Value]:
+    (scale, _, wanted), split = rest[2:], x.dim() - len(shape)
+    rows, axes = range(split), range(split, x.dim())
+    given, mean, factor = map(lowering.value, (gradient, *rest[:2]))
+    standard = (lowering.value(x) - mean) * factor
+    scaled = given if scale is None else given * lowering.value(scale)
+    slope, shift = ((each.mean(axes) * -factor) for each in (scaled * standard, scaled))
+    results = [
+        standard.call("fma", slope, scaled.call("fma", factor, shift)),
+        *(each.reduce("sum", rows).reshape(*shape) for each in (given * standard, given)),
+    ]
+    return [each for each, is_wanted in zip(results, wanted, strict=True) if is_wanted]
+
+
+@lowers("_softmax_backward_data")
+def softmax(lowering: Any, out: Tensor, gradient: Tensor, y: Tensor, dim: int, _: Any) -> Value:
+    given, chances = lowering.value(gradient), lowering.value(y)
+    return chances * (given - (given * chances).reduce("sum", [dim % y.dim()] if y.dim() else []))
+
+
+@lowers("_log_softmax_backward_data")
+def log_softmax(lowering: Any, out: Tensor, gradient: Tensor, y: Tensor, dim: int, _: Any) -> Value:
+    given = lowering.value(gradient)
+    total = given.reduce("sum", [dim % y.dim()] if y.dim() else [])
+    return given - lowering.value(y).call("exp") * total
+
+
+@lowers("log_sigmoid_backward")
+def log_sigmoid(lowering: Any, out: Tensor, gradient: Tensor, x: Tensor, _: Tensor) -> Value:
+    return lowering.value(gradient) * (-lowering.value(x)).call("sigmoid")
+
+
+@lowers("silu_backward")
+def silu(lowering: Any, out: Tensor, gradient: Tensor, x: Tensor) -> Value:
+    value = lowering.value(x)
+    gate = value.call("sigmoid")
+    return lowering.value(gradient) * (value.call("sigmoid_backward", gate) + gate)
+
+
+@lowers("convolution_backward")
+def convolution(lowering: Any, outs: Any, gradient: Tensor, x: Tensor, *rest: Any) -> Any:
+    weight, _, stride, padding, dilation, is_transposed, _, groups, wanted = rest
+    settings = [np.broadcast_to(each, x.dim() - 2).tolist() for each in (stride, padding, dilation)]
+    given, value, kernel = map(lowering.value, (gradient, x, weight))
+    results: list[Any] = []
+    if wanted[0]:
+        results.append(convolve(given, kernel, x.shape[2:], groups, not is_transposed, *settings))
+    if wanted[1]:
+        wide, narrow = (given, value) if is_transposed else (value, given)
+        taps = windows(wide.places, ZERO, narrow.shape[2:], weight.shape[2:], *settings)
+        positions = math.prod(narrow.shape[2:])
+        rows = taps.reshape(len(x), groups, weight.size(1), positions, -1).transpose(1, 0, 3, 2, 4)
+        lines = narrow.places.reshape(len(x), groups, -1, positions).transpose(1, 2, 0, 3)
+        depth = len(x) * positions
+        pair = lines.reshape(groups, -1, depth), rows.reshape(groups, depth, -1)
+        results.append(multiply(*map(value.at, pair)).reshape(*weight.shape))
+    elif not isinstance(outs, Tensor) and len(outs) > sum(wanted):
+        results.append(None)  # oneDNN gives it with the bias's
+    if wanted[2]:
+        results.append(given.reduce("sum", [0, *range(2, x.dim())]).reshape(-1))
+    return results
+
+
+@lowers("_is_all_true")
+def assertion(lowering: Any, out: Tensor, x: Tensor) -> Any:
+    """With it, torch.distributions checks its arguments."""
+    if not out:
+        return NotImplemented
+    lowering.cast(x, torch.bool).require("a distribution's arguments and samples must be valid")
+    return lowering.value(out.new_ones([]))
