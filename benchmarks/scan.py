@@ -33,7 +33,9 @@ def calls_for(run, step, xs, state, leaves):
     def train():
         ys = run(step, xs, state)[0]
         total = sum(y.sum() for y in ys) if isinstance(ys, tuple) else ys.sum()
-        return torch.autograd.grad(total, leaves, retain_graph=not isinstance(step, torch.nn.Module))
+        return torch.autograd.grad(
+            total, leaves, retain_graph=not isinstance(step, torch.nn.Module)
+        )
 
     return infer, train
 

@@ -6,13 +6,13 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
+#include <c10/util/flat_hash_map.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <algorithm>
 #include <optional>
-#include <unordered_map>
 
 #include "python/autograd_graph.h"
 
@@ -88,6 +88,8 @@ class Probe {
   std::string obstacle;
 
  private:
+  static constexpr size_t kUsualTensors = 256;
+
   struct Memory {
     size_t number;
     bool is_own;
@@ -109,11 +111,17 @@ class Probe {
     Probe* const probe = watching;
     if (probe == nullptr || probe->outermost_ != &call) return;
     probe->noting_failure([&] {
+      if (is_left_out(call)) return;
       for (const c10::IValue& result : call.outputs())
         probe->write_value(result, /*is_result=*/true);
     });
     probe->outermost_ = nullptr;
     at::reenableCallback(probe->callback_);
+  }
+
+  // A dispatch mode adds calls of it. Its result shows anyway, as a new tensor on known memory.
+  static bool is_left_out(const at::RecordFunction& call) {
+    return std::string_view(call.name()) == "aten::detach";
   }
 
   // torch would only log it.
@@ -137,6 +145,7 @@ class Probe {
   }
 
   void write_call(const at::RecordFunction& call) {
+    if (is_left_out(call)) return;
     const std::string_view name = call.name();
     text_.append(name).append(1, '.').append(call.overload_name());
     write('\0', at::GradMode::is_enabled());
@@ -177,10 +186,10 @@ class Probe {
            !x.key_set().has(c10::DispatchKey::Python) && !x.is_neg() && !x.is_conj();
   }
 
-  const Memory& memory_of(const at::Tensor& x, bool is_own) {
+  Memory memory_of(const at::Tensor& x, bool is_own) {
     const Memory fresh{memories_.size(), is_own, x.storage_offset()};
     const void* const address = x.numel() > 0 ? x.storage().data() : x.unsafeGetTensorImpl();
-    return memories_.try_emplace(address, fresh).first->second;
+    return memories_.emplace(address, fresh).first->second;
   }
 
   void write_form(const at::Tensor& x) {
@@ -190,7 +199,7 @@ class Probe {
 
   // Returns whether it is new. It is kept, so that no other can take its address.
   bool number(const at::Tensor& x) {
-    const auto [entry, is_new] = numbers_.try_emplace(x.unsafeGetTensorImpl(), seen_.size());
+    const auto [entry, is_new] = numbers_.emplace(x.unsafeGetTensorImpl(), seen_.size());
     if (is_new) seen_.push_back(x);
     write(is_new, entry->second);
     return is_new;
@@ -215,8 +224,8 @@ class Probe {
       obstacle = "a " + x.toString() + ": it takes plain, dense CPU tensors";
       return;
     }
-    // `.data` and autograd's saved results are new tensors on the step's own memory.
-    const Memory& memory = memory_of(x, /*is_own=*/false);
+    // `.detach()`, `.data` and autograd's saved results are new tensors on the step's own memory.
+    const Memory memory = memory_of(x, /*is_own=*/false);
     if (!memory.is_own) outside.push_back(x);
     write(memory.number, x.storage_offset() - memory.offset, x.requires_grad());
     write_form(x);
@@ -242,8 +251,8 @@ class Probe {
 
   std::string text_;
   std::vector<at::Tensor> seen_;
-  std::unordered_map<const c10::TensorImpl*, size_t> numbers_;
-  std::unordered_map<const void*, Memory> memories_;
+  ska::flat_hash_map<const c10::TensorImpl*, size_t> numbers_{kUsualTensors};
+  ska::flat_hash_map<const void*, Memory> memories_{kUsualTensors};
   std::vector<Edge> sources_;
   uint64_t first_node_ = at::sequence_number::peek();
   const at::RecordFunction* outermost_ = nullptr;

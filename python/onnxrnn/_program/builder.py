@@ -143,6 +143,19 @@ class Builder:
             self._copies[key] = view
         return self._copies[key]
 
+    def gather_part(self, number: int, operands: list[np.ndarray]) -> None:
+        """Copies what they read of a buffer, unless that is all of it, and points them there."""
+        buffer, is_read = self.buffers[number], np.zeros(self.buffers[number].size, bool)
+        masks = [places >> _SHIFT == number for places in operands]
+        for places, mask in zip(operands, masks, strict=True):
+            is_read[places[mask] & _OFFSET] = True
+        if not is_read.all():
+            part = self.new((int(is_read.sum()),), buffer.dtype, buffer.level)
+            self.write(np.flatnonzero(is_read) + (number << _SHIFT), self.buffers[-1])
+            moved = part[0] + is_read.cumsum() - 1
+            for places, mask in zip(operands, masks, strict=True):
+                places[mask] = moved[places[mask] & _OFFSET]
+
     def _values(self, places: np.ndarray, dtype: np.dtype) -> np.ndarray:
         values = np.zeros(places.shape, dtype)
         for number in self.buffers_of(places):

@@ -5,7 +5,8 @@ beside it (see builder.py), of which a tensor's are the same view as the tensor 
 """
 
 import linecache
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,7 +20,7 @@ from onnxrnn._torch.rehearsal import Interceptor, Rehearsal, is_random, tensors_
 from .builder import Builder
 from .code import CONSTANT, DOUBLE, FLOAT, TYPES, Buffer, NotHeld, Port
 from .recording import READERS_OF_NUMBERS, Call, Recording, Ref
-from .rules import RULES
+from .rules import FORMULAS, RULES
 from .rules.layers import in_plain_operators
 from .rules.pointwise import wrapped
 from .values import Value
@@ -115,6 +116,24 @@ class Lowering:
         ):
             return None
         return view.buffer if view.strides == (int(x.numel() > 1),) else None
+
+    def gather_parts(self, refs: Collection[Ref], is_wanted: Callable[[Buffer], bool]) -> None:
+        """Where these tensors take only a part of a buffer, from now on they have a copy of it."""
+        b = self.builder
+        tensors = [x for x in map(self.tensor, refs) if self.varies(x) and self._has_places(x)]
+        all_places = list(map(self.places, tensors))
+        readers: dict[int, list[np.ndarray]] = defaultdict(list)
+        for places in all_places:
+            for number in b.buffers_of(places):
+                readers[number].append(places)
+        for number, own in readers.items():
+            if is_wanted(b.buffers[number]):
+                b.gather_part(number, own)
+        for x, places in zip(tensors, all_places, strict=True):
+            self.assign(x, places)
+
+    def _has_places(self, x: Tensor) -> bool:
+        return self._places[_address(x)][1] is not None
 
     def varies(self, x: Any) -> bool:
         return isinstance(x, Tensor) and x.numel() > 0 and _address(x) in self._places
@@ -257,7 +276,7 @@ class Lowering:
 
     def decompose(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """By torch's own formula for the operator, in others."""
-        formula = in_plain_operators(op) or decomposition_of(op)
+        formula = FORMULAS.get(op.name()) or in_plain_operators(op) or decomposition_of(op)
         if formula is None or op in self._decomposing:
             needed = f"it needs {op}, which" if self._decomposing else "it"
             raise NotHeld(f"{needed} has no instruction")
@@ -273,8 +292,7 @@ class Lowering:
             return parts
         for x, part in zip(tensors_in(result), tensors_in(parts), strict=False):
             if self.varies(part) and x.shape == part.shape:
-                is_known = self._places[_address(part)][1] is not None
-                self.assign(x, self.cast(part, x.dtype).places if is_known else None)
+                self.assign(x, self.cast(part, x.dtype).places if self._has_places(part) else None)
             elif x.shape != part.shape:
                 self.assign(x, None)
         return result

@@ -44,6 +44,12 @@ class Call(NamedTuple):
     results: tuple[Ref | None, ...]
 
 
+def refs_in(value: Any) -> list[Ref]:
+    if isinstance(value, Ref):
+        return [value]
+    return [ref for each in value for ref in refs_in(each)] if isinstance(value, tuple) else []
+
+
 class Recording:
     """Within it, this thread's calls are run and recorded."""
 

@@ -16,7 +16,7 @@ from .._program.code import CARRIED, GIVEN, INPUT, ONCE, STATE, Buffer, Code, No
 from .._program.loop import Binding, Loop, Role, Slot
 from .._program.lowering import Lowering
 from .._program.passes import without_dead_code
-from .._program.recording import Recording, Ref
+from .._program.recording import Recording, Ref, refs_in
 from .._program.sums import plan_sums
 from .._torch.rehearsal import Rehearsal
 
@@ -51,6 +51,10 @@ class Plan:
         _check_results(lowering, run.outputs, results)
         self._bindings: dict[Buffer, Binding] = {}
         self._bind(lowering, ports, results)
+        lowering.gather_parts(
+            _read_later(recording, forward_calls),
+            lambda buffer: buffer.level > ONCE and buffer not in self._bindings,
+        )
         forward = lowering.builder.take_code()
 
         self.backward = None
@@ -117,6 +121,13 @@ def _record_backward(
         [next(given) if x.requires_grad else None for x in run.outputs],
         [None if x is None or x.numel() == 0 else recording.ref(x) for x in found],
     )
+
+
+def _read_later(recording: Recording, first: int) -> list[Ref]:
+    """What the calls from `first` on read of the earlier calls' results."""
+    made = {ref.storage for call in recording.calls[:first] for ref in call.results if ref}
+    refs = (ref for call in recording.calls[first:] for ref in refs_in((call.args, call.kwargs)))
+    return list(dict.fromkeys(ref for ref in refs if ref.storage in made))
 
 
 def _refuse_unseen(recording: Recording, outside: list[Tensor]) -> None:

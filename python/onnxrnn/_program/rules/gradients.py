@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..builder import ZERO
+from ..code import NotHeld
 from ..values import Value
 from .products import convolve, multiply
 from .reductions import windows
-from .registry import lowers
+from .registry import FORMULAS, lowers
 
 
 @lowers("native_layer_norm_backward")
@@ -88,3 +89,32 @@ def assertion(lowering: Any, out: Tensor, x: Tensor) -> Any:
         return NotImplemented
     lowering.cast(x, torch.bool).require("a distribution's arguments and samples must be valid")
     return lowering.value(out.new_ones([]))
+
+
+def _weight_norm(
+    gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    others = [axis for axis in range(v.dim()) if axis != dim]
+    norms = (v * v).sum(others, keepdim=True).sqrt() if others else v.abs()
+    along = ((gradient * v).sum(others, keepdim=True) if others else gradient * v) / norms
+    return (gradient - v * along / norms) * (g.reshape(norms.shape) / norms), along.reshape(g.shape)
+
+
+def _attention(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    if query.size(1) != key.size(1):
+        raise NotHeld("it has an instruction only where each head has its own keys")
+    is_causal, mask, scale = rest[3], options.get("attn_mask"), options.get("scale")
+    scale = query.size(-1) ** -0.5 if scale is None else scale
+    scores = query @ key.mT * scale + (0 if mask is None else mask)
+    if is_causal:
+        scores = scores.masked_fill(scores.new_ones(scores.shape[-2:]).triu(1) > 0, -math.inf)
+    chances = scores.softmax(-1).masked_fill(scores.amax(-1, True) == -math.inf, 0)
+    by_chance = gradient @ value.mT
+    by_score = chances * (by_chance - (by_chance * chances).sum(-1, True)) * scale
+    return by_score @ key, by_score.mT @ query, chances.mT @ gradient
+
+
+FORMULAS["aten::_weight_norm_interface_backward"] = _weight_norm
+FORMULAS["aten::_scaled_dot_product_flash_attention_for_cpu_backward"] = _attention

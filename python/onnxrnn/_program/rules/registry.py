@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
+# Decompositions in torch's operators, where torch has none.
+FORMULAS: dict[str, Callable[..., Any]] = {}
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
