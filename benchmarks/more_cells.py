@@ -1,7 +1,7 @@
 """Cells for `scan`'s benchmark beside the shared ones, in the same form."""
 
 import torch
-import torch.nn.functional as F  # noqa: N812
+import torch.nn.functional as F
 from torch import nn
 
 

@@ -1,5 +1,7 @@
 """Times `scan` beside the eager loop, JAX and the built-in LSTM, on one core."""
 
+# ruff: noqa: E402
+
 import os
 import statistics
 import sys
@@ -50,7 +52,7 @@ def built_in(step, xs, state):
 def row_for(name, sizes, rounds):
     """The loop's seconds and two speed-ups, the first call's seconds, and any peer's speed-ups."""
     torch.manual_seed(0)
-    step, xs, state, leaves = case = CELLS[name](*sizes, sizes[-1])
+    step, xs, state, _ = case = CELLS[name](*sizes, sizes[-1])
     pairs = {"loop": calls_for(cells.loop, *case), "scan": calls_for(scan, *case)}
     start = time.perf_counter()
     pairs["scan"][1]()

@@ -91,7 +91,7 @@ class Probe {
   static constexpr size_t kUsualTensors = 256;
 
   struct Memory {
-    size_t number;
+    size_t number;  // of the last result on it
     bool is_own;
     int64_t offset;  // of the first tensor that was seen on it
   };
@@ -186,8 +186,8 @@ class Probe {
            !x.key_set().has(c10::DispatchKey::Python) && !x.is_neg() && !x.is_conj();
   }
 
-  Memory memory_of(const at::Tensor& x, bool is_own) {
-    const Memory fresh{memories_.size(), is_own, x.storage_offset()};
+  Memory& memory_of(const at::Tensor& x, bool is_own) {
+    const Memory fresh{seen_.size(), is_own, x.storage_offset()};
     const void* const address = x.numel() > 0 ? x.storage().data() : x.unsafeGetTensorImpl();
     return memories_.emplace(address, fresh).first->second;
   }
@@ -210,7 +210,7 @@ class Probe {
     numbers_[x.unsafeGetTensorImpl()] = seen_.size();
     seen_.push_back(x);
     write_form(x);
-    if (is_plain(x)) memory_of(x, /*is_own=*/true);
+    if (is_plain(x)) memory_of(x, /*is_own=*/true).number = seen_.size();
   }
 
   void write_tensor(const at::Tensor& x) {

@@ -71,7 +71,7 @@ class Repeater:
                 return substitution
         raise RuntimeError(
             "onnxrnn.scan must run its step again for a gradient that is differentiated or "
-            "batched, but the step has changed since the forward pass. Leave it as it was until then."
+            "batched, but the step has changed since the forward pass."
         )
 
 

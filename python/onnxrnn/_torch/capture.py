@@ -3,6 +3,7 @@
 Most of this is slow to import, so each function imports what it needs.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Sequence
@@ -32,10 +33,16 @@ def is_exporting() -> bool:
 
 def needs_whole_graph() -> bool:
     """For code that Dynamo is tracing: whether a graph break would be an error."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo import config, symbolic_convert
 
-    tracer = InstructionTranslator.current_tx()
-    return bool(tracer.one_graph or tracer.output.export or not tracer.output.is_root_tracer())
+    tracer = symbolic_convert.InstructionTranslator.current_tx()
+    if not (tracer.one_graph or tracer.output.export or not tracer.output.is_root_tracer()):
+        return False
+    # torch's scan refuses the symbolic floats of `dynamic=True`. This lasts to the trace's end.
+    setting = contextlib.ExitStack()
+    setting.enter_context(config.patch(specialize_float=True))  # type: ignore[attr-defined]
+    tracer.output.add_cleanup_hook(setting.close)
+    return True
 
 
 # What `torch.compiler.assume_constant_result` does, without importing Dynamo.

@@ -13,10 +13,34 @@ from torch import nn
 import onnxrnn
 from compatibility.record import write_torchscript
 from compatibility.saved_modules import SAVED
+from onnxrnn._program.code import FLOAT
+from onnxrnn._program.rules.products import multiply
+from onnxrnn._program.rules.registry import lowers
 
 STREAMS = 3
 UNARY = "floor round sqrt exp expm1 log log1p sigmoid tanh sin cos erf"
 BINARY = "add sub mul div minimum maximum eq ne lt le copysign pow atan2 fmod"
+
+
+@torch.library.custom_op("onnxrnn_sample::sums", mutates_args=())
+def sums(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x + x @ x.t() @ x
+
+
+@lowers("onnxrnn_sample::sums")
+def _by_instructions_that_only_loops_use(lowering, out, x):
+    b, value = lowering.builder, lowering.value(x)[None]
+    square, whole = (
+        multiply(value, value.at(value.places.swapaxes(1, 2))),
+        b.view(value.places, FLOAT),
+    )
+    left = b.view(square.places, FLOAT)
+    places, target = b.result(value.shape, FLOAT, [whole])
+    b.write(value.places, target.buffer)
+    flat = target._replace(strides=(1,))
+    b.add("add", [FLOAT, (x.numel(),), whole._replace(strides=(1,)), flat], flat)
+    b.add("add_product", [FLOAT, value.shape, target, (len(x),), left, whole], target)
+    return places[0]
 
 
 class Everything(nn.Module):
@@ -35,6 +59,8 @@ class Everything(nn.Module):
         maps = [getattr(torch, name)(size) for name in UNARY.split()]
         maps += [getattr(torch, name)(size, x.flip(0) * 2).float() for name in BINARY.split()]
         maps += [F.softplus(x), x.where(keep[:, None], 0 * torch.rand(6))]
+        maps += [torch.ops.aten.sigmoid_backward(x, size), torch.ops.aten.tanh_backward(x, size)]
+        maps += [sums(x), x.index_add(0, tokens % 4, size)]
         wide = x.double()
         folds = wide.prod(1) + wide.amin(1) + (wide @ wide.t())[0]
         return self.head(attended), h, last, torch.stack(maps), shuffled, folds.float()

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F  # noqa: N812
+import torch.nn.functional as F
 from looping import assert_equals_loop, fused, leaf, loop, with_gradients
 from torch import nn
 
@@ -94,6 +94,11 @@ def _updating():
     return lambda x, h: (F.batch_norm(x, mean, variance, training=True) + mean, h)
 
 
+def _normalising():
+    norm = nn.BatchNorm1d(3)
+    return lambda x, h: (norm(x) + norm.running_var, h)
+
+
 def _hooked(x, h):
     h = h * x
     h.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
@@ -112,9 +117,7 @@ LOOPS = {
     "runs differ": _counting,
     "runs differ. Keep": _stashing,
     "outlasts the call": _updating,
-    "writes to a tensor": lambda: (
-        lambda x, h, norm=nn.BatchNorm1d(3): (norm(x) + norm.running_var, h)
-    ),
+    "writes to a tensor": _normalising,
     "backward hook": lambda: _hooked,
     "in place": lambda: lambda x, h: (h.mul_(0.5).add_(x).clone(), h),
     "sort.* no instruction": lambda: lambda x, h: (h, (h + x).sort()[0]),

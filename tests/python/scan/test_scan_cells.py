@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F  # noqa: N812
+import torch.nn.functional as F
 from looping import assert_equals_loop, fused, leaf, loop, shared_cells, with_gradients
 from torch import nn
 

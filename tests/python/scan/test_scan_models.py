@@ -1,10 +1,12 @@
 """A model that calls `scan`, in torch's tools and ours."""
 
+import re
+
 import onnx
 import onnxruntime
 import pytest
 import torch
-from looping import fused, leaf, loop, shared_cells, with_gradients
+from looping import fused, leaf, loop, loss_of, shared_cells, with_gradients
 from torch import nn
 from torch.export import Dim
 from torch.utils.checkpoint import checkpoint
@@ -12,9 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import onnxrnn
 from support.marks import needs_torchscript
-
-FREE = ({0: Dim("steps"), 1: Dim("batch")},)
-SIZES = [(5, 3), (1, 1), (9, 2)]
+from support.processes import run_python
 
 
 class Model(nn.Module):
@@ -22,6 +22,8 @@ class Model(nn.Module):
         super().__init__()
         self.cell, self.head = getattr(shared_cells(), name)(4, 8).eval(), nn.Linear(8, 2)
         self.name, self.reverse, self.run = name, reverse, fused
+        self.least = 2 if name == "SLSTM" else 1  # torch exports einsum for either 1 or more
+        self.free = ({0: Dim("steps"), 1: Dim("batch", min=self.least)},)
 
     def forward(self, x):
         h = x.new_zeros(x.size(1), 8)
@@ -45,14 +47,14 @@ def model(request):
 
 
 def assert_takes_any_size(model, other):
-    for steps, batch in SIZES:
+    for steps, batch in [(5, 3), (1, model.least), (9, 2)]:
         x = torch.randn(steps, batch, 4)
         torch.testing.assert_close(other(x), model.as_loop(x), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.quick("LayerNormLSTM")
 def test_export(model, tmp_path):
-    program = torch.export.export(model, (torch.randn(5, 3, 4),), dynamic_shapes=FREE)
+    program = torch.export.export(model, (torch.randn(5, 3, 4),), dynamic_shapes=model.free)
     torch.export.save(program, tmp_path / "model.pt2")
     assert_takes_any_size(model, onnxrnn.load(tmp_path / "model.pt2"))
 
@@ -60,13 +62,13 @@ def test_export(model, tmp_path):
 @needs_torchscript
 @pytest.mark.quick("WorldModelGRU")
 def test_torchscript(model, tmp_path):
-    onnxrnn.to_torchscript(model, (torch.randn(5, 3, 4),), FREE).save(tmp_path / "model.pt")
+    onnxrnn.to_torchscript(model, (torch.randn(5, 3, 4),), model.free).save(tmp_path / "model.pt")
     assert_takes_any_size(model, onnxrnn.load(tmp_path / "model.pt"))
 
 
 @pytest.mark.quick("WorldModelGRU")
 def test_onnx(model, tmp_path):
-    onnxrnn.to_onnx(model, (torch.randn(5, 3, 4),), path := tmp_path / "model.onnx", FREE)
+    onnxrnn.to_onnx(model, (torch.randn(5, 3, 4),), path := tmp_path / "model.onnx", model.free)
     assert [node.op_type for node in onnx.load(path).graph.node].count("Scan") == 1
     session = onnxruntime.InferenceSession(path)
 
@@ -86,7 +88,8 @@ def test_compile(model, fullgraph):
         x = leaf(steps, batch, 4)
         leaves = [x, *model.parameters()]
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
-            actual = with_gradients(compiled(x), leaves)
+            results = compiled(x)
+        actual = results, torch.autograd.grad(loss_of(results), leaves)
         expected = with_gradients(model.as_loop(x), leaves)
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
@@ -132,3 +135,11 @@ def test_the_flop_counter_sees_every_step():
             run(torch.randn(6, 2, 4))
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.slow
+def test_the_example_learns():
+    output = run_python("examples/train_layer_norm_lstm.py", "--batches", "40")
+    loop_loss, scan_loss = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert scan_loss == pytest.approx(loop_loss, abs=0.02)
+    assert scan_loss < 3  # of a uniform guess, it is about 4.6

@@ -160,7 +160,7 @@ def _floor_divide(a: Any, b: Any) -> Any:
 def _translate(exported: Any, dynamic_shapes: Any) -> Any:
     mended: dict[Any, Any] = {torch.ops.aten.sort.stable: _sort, operator.floordiv: _floor_divide}
     try:
-        return torch.onnx.export(
+        return torch.no_grad(torch.onnx.export)(  # or it would also trace a scan's backward pass
             exported,
             dynamic_shapes=dynamic_shapes,  # for the axes' names
             opset_version=_OPSET,

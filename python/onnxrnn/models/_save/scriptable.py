@@ -53,16 +53,68 @@ def export_as_scriptable(module: nn.Module, inputs: tuple, dynamic_shapes: Any) 
     copies = dict(zip(exported.graph.find_nodes(op="placeholder"), tensors, strict=True))
     _check_sizes(graph, copies, program.range_constraints)
 
-    for node in exported.graph.nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        if node.op == "output":
-            graph.output(pytree.tree_unflatten(args[0], program.call_spec.out_spec))
-        elif node.op != "placeholder" and node.target not in _ONLY_FOR_COMPILERS:
-            copies[node] = graph.create_node(node.op, _target(node), args, kwargs)
+    results = _copy_calls(exported, graph, copies)
+    graph.output(pytree.tree_unflatten(results, program.call_spec.out_spec))
     result = _runtime.ConvertedModule(exported, graph).train(module.training)
     if isinstance(module, _runtime.ConvertedModule):
         result.onnx_source = module.onnx_source  # type: ignore[assignment]
     return result
+
+
+def _copy_calls(source: fx.GraphModule, graph: fx.Graph, copies: dict[fx.Node, Any]) -> Any:
+    """Returns the copies of the results."""
+    for node in source.graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        if node.op == "output":
+            return args[0]
+        if node.target is torch.ops.higher_order.scan:
+            copies[node] = _loop_for(source, node, graph, *args[1:4])
+        elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not args[0]:
+            inner = source.get_submodule(node.args[1].target)
+            given = dict(zip(inner.graph.find_nodes(op="placeholder"), args[2:], strict=True))
+            results = _copy_calls(inner, graph, given)
+            copies[node] = [graph.call_method("detach", (x,)) for x in results]
+        elif node.target is operator.getitem and isinstance(args[0], list):
+            copies[node] = args[0][args[1]]
+        elif node.op == "get_attr" and isinstance(
+            getattr(source, node.target, None), fx.GraphModule
+        ):
+            copies[node] = None
+        elif node.op != "placeholder" and node.target not in _ONLY_FOR_COMPILERS:
+            copies[node] = graph.create_node(node.op, _target(node), args, kwargs)
+
+
+def _loop_for(
+    owner: fx.GraphModule, scan: fx.Node, graph: fx.Graph, state: Any, xs: Any, others: Any
+) -> fx.Node:
+    """torch's scan as the loop of a converted model, which passes sizes as tensors."""
+    name, *_, given = scan.args[:4]
+    step = owner.get_submodule(name.target)  # type: ignore[union-attr, arg-type]
+    are_sizes = [not isinstance(getattr(x, "meta", {}).get("val"), Tensor) for x in given]  # type: ignore[union-attr]
+
+    body = fx.Graph()
+    values: Any = fx.Proxy(body.placeholder("values", list[Tensor]))
+    copies = {}
+    flags = [*[False] * (len(state) + len(xs)), *are_sizes]
+    for i, node in enumerate(step.graph.find_nodes(op="placeholder")):
+        value = values[1 + i].node
+        copies[node] = body.call_function(_aten.Int, (value,)) if flags[i] else value
+    results = _copy_calls(step, body, copies)
+    ys = [body.call_method("unsqueeze", (y, 0)) for y in results[len(state) :]]
+    body.output([values[0].node, *results[: len(state)], *ys])
+    loop = _runtime.Loop("onnxrnn.scan", _runtime.ConvertedModule(step, body), False)
+    owner.add_module(f"{scan.name}_loop", loop)
+
+    def as_tensor(size: Any) -> fx.Node:
+        return graph.call_function(torch.full, ([], size), {"dtype": torch.int64})
+
+    operands = [
+        as_tensor(x) if is_size else x for x, is_size in zip(others, are_sizes, strict=True)
+    ]
+    steps = graph.call_method("size", (xs[0], 0))
+    empties = [graph.call_function(torch.empty, ([0],)) for _ in ys]
+    arguments = steps, True, as_tensor(0), [*state], operands, [0] * len(ys), empties, [*xs]
+    return graph.call_module(f"{scan.name}_loop", arguments)
 
 
 def annotation_of(value: Any) -> Any:
