@@ -25,21 +25,24 @@ from timing import Report, microseconds
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 GROUPS = {
-    "One frame": ("silero_vad", "dtln_1", "gtcrn", "fastenhancer_t", "ulunas", "bsrnn_xxt"),
+    "One frame": ("silero_vad", "dtln_1", "dtln_aec_1", "gtcrn", "fastenhancer_t", "ulunas", "bsrnn_xxt"),
     "Sequences": ("plc_nsnetv2", "ppocr_en_rec", "beatnet", "dfn3_enc", "pyannote_seg3"),
 }
 FORMS = ("Eager", "TorchScript", "AOTInductor")
 RUNTIME = "ONNX Runtime"
 
 
+def made_up(shape, dtype, fill):
+    if fill.startswith("int:"):
+        return torch.randint(*map(int, fill.split(":")[1:]), shape).to(getattr(torch, dtype))
+    return torch.randn(shape) * float(fill.removeprefix("normal*"))
+
+
 def workload(data, name):
     """The model's path, its entry in inputs.json, and seeded inputs of the entry's first sizes."""
     entry = json.loads((data / "zoo" / "inputs.json").read_text())[name]
     torch.manual_seed(0)
-    inputs = {
-        key: torch.randn(how["shape"]) * float(how["fill"].removeprefix("normal*"))
-        for key, how in entry["runs"][0].items()
-    }
+    inputs = {key: made_up(**how) for key, how in entry["runs"][0].items()}
     return next(data.glob(f"*/{name}.onnx")), entry, inputs
 
 

@@ -17,6 +17,7 @@ import torch
 
 import onnxrnn
 from frame_models import MODELS
+from models import made_up
 from onnxrnn._program import format, passes
 from timing import Report, microseconds, parser, race
 
@@ -79,12 +80,6 @@ class Case:
     def check(self, results):
         for ours, theirs in zip(results, self.peer(), strict=True):
             np.testing.assert_allclose(ours, theirs, 1e-3, 1e-3, err_msg=self.name)
-
-
-def made_up(shape, dtype, fill):
-    if fill.startswith("int:"):
-        return torch.randint(*map(int, fill.split(":")[1:]), shape).to(getattr(torch, dtype))
-    return torch.randn(shape) * float(fill.removeprefix("normal*"))
 
 
 def speedups_table(report, title, columns, rows):
