@@ -26,7 +26,7 @@ def run_fused(loop: PlainLoop) -> tuple[Any, Any]:
     """Raises NotHeld with `loop` ready to go on."""
     inputs = [*loop.sequences.values(), *loop.state.values()]
     if (found := find_plan(loop)) is None:
-        return loop.finish()
+        return loop.results()
     plan, outside = found
     inputs += [*outside, torch.randint(SEEDS, (), device="cpu") if plan.is_random else _NO_SEED]
     try:

@@ -15,14 +15,18 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
 class PlainLoop:
-    def __init__(self, step: Step, xs: Any, state: Any, reverse: bool) -> None:
+    def __init__(self, step: Step, xs: Any, state: Any, reverse: bool, stops: bool = False) -> None:
+        """With `stops`, the first tensor of y says whether to go on. Only `run_fused` heeds it."""
         if not callable(step):
             raise TypeError(f"step must be callable, got {type(step).__name__}")
-        self.step, self.reverse = step, reverse
+        self.step, self.reverse, self.stops = step, reverse, stops
         self.sequences, self.state = sequences_in(xs), leaves_of(state, "state")
         self.steps = next(iter(self.sequences.values())).size(0)
         self.ys: list[Leaves] = []
         self.nests = {"xs": xs, "state": state, "y": None}
+
+    def has_stopped(self) -> bool:
+        return self.stops and bool(self.ys) and not next(iter(self.ys[-1].values()))
 
     def next_x(self) -> list[Tensor]:
         index = self.steps - 1 - len(self.ys) if self.reverse else len(self.ys)
@@ -47,6 +51,9 @@ class PlainLoop:
         items = list(zip(*(x.unbind(0) for x in self.sequences.values()), strict=True))
         for x in (items[::-1] if self.reverse else items)[len(self.ys) :]:
             self.advance(x)
+        return self.results()
+
+    def results(self) -> tuple[Any, Any]:
         ys = self.ys[::-1] if self.reverse else self.ys
         stacks = [_stack(name, [y[name] for y in ys]) for name in ys[0]]
         return self.nested(stacks, list(self.state.values()))

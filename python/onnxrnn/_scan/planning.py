@@ -19,16 +19,18 @@ from .._program.passes import without_dead_code
 from .._program.recording import Recording, Ref, refs_in
 from .._program.sums import plan_sums
 from .._torch.rehearsal import Rehearsal
+from .plain import PlainLoop
 
 _MOST_CALLS = 4_000  # of operators, for which lowering takes a few seconds
 
 
 class Plan:
     def __init__(
-        self, run: Any, xs: int, states: int, flags: list[bool] | None, packed: list[Tensor]
+        self, run: Any, loop: PlainLoop, flags: list[bool] | None, packed: list[Tensor]
     ) -> None:
         """`flags` says which xs and states need gradients, if any result has one."""
-        self.text, self.counts = run.text, (xs, states)
+        self.text, self._stops = run.text, loop.stops
+        self.counts = xs, states = len(loop.sequences), len(loop.state)
         self._packed = packed  # whose identities are in this plan's key
         outside = run.probe.outside
         recording, forward_calls = run.recording, len(run.recording.calls)
@@ -79,7 +81,8 @@ class Plan:
         self._outputs: list[Slot] = []
         for i, x in enumerate(results, states - len(results)):
             if i < 0:  # a y is a copy, as the caller may write to it
-                slot = Slot(Role.SEQUENCE, tuple(x.shape), is_returned=True)
+                role = Role.GOES_ON if self._stops and not self._outputs else Role.SEQUENCE
+                slot = Slot(role, tuple(x.shape), is_returned=True)
                 buffer = lowering.add_output("", x, INPUT).buffer
             else:
                 slot = self._bindings[ports[xs + i].buffer].slot  # type: ignore[union-attr]
@@ -90,8 +93,8 @@ class Plan:
             self._outputs.append(slot)
 
     def _loop(self, code: Code, bindings: dict[Buffer, Binding]) -> Loop:
-        new_states = [buffer for buffer, binding in bindings.items() if binding.is_after]
-        return Loop(stages.split(code, new_states, STATE), bindings)
+        urgent = [x for x, (slot, after) in bindings.items() if after or slot.role == Role.GOES_ON]
+        return Loop(stages.split(code, urgent, STATE), bindings)
 
     def _loop_of_draws(self, lowering: Lowering, forward: Code) -> tuple[Loop, list[int]]:
         """It gives the random operators' results, so that the plain loop can repeat a call."""

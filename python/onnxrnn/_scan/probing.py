@@ -26,6 +26,10 @@ _known: OrderedDict[Any, Plan | str | None] = OrderedDict()  # a text says why t
 _lock = threading.Lock()
 
 
+class StateChanges(NotHeld):
+    """In shape or dtype."""
+
+
 class Run(NamedTuple):
     """One step, on copies of its inputs."""
 
@@ -52,7 +56,7 @@ def watch_step(loop: PlainLoop, gradients: list[bool] | None = None, records: bo
         raise NotHeld("a step that writes to its x or its state in place")
     for (name, new), old in zip(loop.state.items(), inputs[len(x) :], strict=True):
         if new.shape != old.shape or new.dtype != old.dtype:
-            raise NotHeld(f"a step that changes {name} from {_form(old)} to {_form(new)}")
+            raise StateChanges(f"a step that changes {name} from {_form(old)} to {_form(new)}")
     outputs = [*loop.ys[-1].values(), *loop.state.values()]
     text = probe.forward_text(outputs)
     if probe.obstacle:
@@ -107,6 +111,8 @@ def find_plan(loop: PlainLoop) -> tuple[Plan, list[Tensor]] | None:
     first = run = watch_step(loop)
     shared = first.probe.outside
     is_training = torch.is_grad_enabled() and any(x.requires_grad for x in first.outputs)
+    if is_training and loop.stops:
+        raise NotHeld("a loop that stops on its data, and needs gradients")
     flags = [is_training and x.requires_grad for x in first.inputs]
     # A program holds copies of packed weights.
     packed = [x for x in shared if x.dtype == torch.uint8 and b"onnxrnn::_packed" in first.text]
@@ -118,9 +124,9 @@ def find_plan(loop: PlainLoop) -> tuple[Plan, list[Tensor]] | None:
         pairs = zip(flags[count:], loop.state.values(), strict=True)
         return [*flags[:count], *(old or (is_training and x.requires_grad) for old, x in pairs)]
 
-    while len(loop.ys) < loop.steps:
+    while len(loop.ys) < loop.steps and not loop.has_stopped():
         flags = with_new_gradients()
-        key = first.text, len(loop.sequences), is_training, tuple(flags), identities
+        key = first.text, count, loop.stops, is_training, tuple(flags), identities
         run = watch_step(loop, flags[count:], records or key not in _known)
         if run.text != first.text or not are_same(shared, run.probe.outside):
             raise NotHeld(
@@ -133,7 +139,7 @@ def find_plan(loop: PlainLoop) -> tuple[Plan, list[Tensor]] | None:
         whole_key = key, _backward_text(run) if is_training else b""
         if (plan := _known.get(whole_key)) is None and run.recording:
             try:
-                plan = Plan(run, count, len(loop.state), flags if is_training else None, packed)
+                plan = Plan(run, loop, flags if is_training else None, packed)
             except NotHeld as reason:
                 plan = str(reason)
         _remember(key, None)

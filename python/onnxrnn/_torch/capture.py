@@ -19,6 +19,7 @@ from onnxrnn._process.imports import when_imported
 # Operators that an exported graph has for its own checks.
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+check_symbolic = torch._check  # a condition on sizes, which a captured graph keeps
 
 
 def is_compiling() -> bool:

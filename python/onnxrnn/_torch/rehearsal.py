@@ -50,9 +50,23 @@ def place_of_users_code() -> tuple[str, int, str]:
 
 
 def is_watched_by_a_library() -> bool:
-    """Whether a dispatch mode of torch's or ours is on, which must see each operator."""
-    modules = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
-    return any(name.startswith(("torch.", "onnxrnn.")) for name in modules)
+    """Whether a mode of ours, or a dispatch mode of torch's, is on. It must see each operator."""
+    return any(
+        type(mode).__module__.startswith(packages)
+        for modes, packages in (
+            (_get_current_dispatch_mode_stack(), ("torch.", "onnxrnn.")),
+            (torch.overrides._get_current_function_mode_stack(), "onnxrnn."),
+        )
+        for mode in modes
+    )
+
+
+def assumed(x: Tensor) -> Any:
+    """Its values, read past any recorder, which sees instead a check that it has those values."""
+    with torch._C.DisableTorchFunction():
+        values = x.tolist()
+    torch._is_all_true(x == torch.tensor(values, dtype=x.dtype, device=x.device))
+    return values
 
 
 class _Mode(TorchDispatchMode):

@@ -84,10 +84,10 @@ def convolution(lowering: Any, outs: Any, gradient: Tensor, x: Tensor, *rest: An
 
 @lowers("_is_all_true")
 def assertion(lowering: Any, out: Tensor, x: Tensor) -> Any:
-    """With it, torch.distributions checks its arguments."""
+    """With it, torch.distributions checks its arguments, and a loop's body its guesses."""
     if not out:
         return NotImplemented
-    lowering.cast(x, torch.bool).require("a distribution's arguments and samples must be valid")
+    lowering.cast(x, torch.bool).require("a check that the first steps passed must pass in all")
     return lowering.value(out.new_ones([]))
 
 

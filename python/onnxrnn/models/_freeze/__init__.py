@@ -21,6 +21,7 @@ from ...nn._hints import layers_with_used_weights, questions_about, use_of_recur
 from ...nn._sealed import Sealed, load_tied, pack_feedforward
 from .._copying import memo_for
 from .._over_time import OverTime
+from .._runtime import ConvertedModule, checkpoints
 from .computed_weights import settle_weights
 from .graphs import pack_graph
 
@@ -62,6 +63,11 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
         )
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         result = copy.deepcopy(module, memo_for(module))
+        for each in [x for x in result.modules() if isinstance(x, ConvertedModule)]:
+            if each._for_freezing:
+                checkpoints.restore(each, each._for_freezing)
+            if each._before_loops:
+                checkpoints.forget_snapshots(each)
         result.eval()
         tied = _tied_weights(result)
         asked, doubts = questions_about(result, packs=True)

@@ -14,7 +14,7 @@ from ..._packed import Packed
 from .. import _runtime
 from .._passes.quantised_layers import grid_of, in_place_of, is_same, weights_to_pack
 from .._passes.rewriting import remove_unused
-from .._runtime import graph_records
+from .._runtime import checkpoints, graph_records
 from .constants import Constants
 from .feedforward import LAYERS, Match
 from .graphs import _return_contiguous
@@ -24,6 +24,7 @@ def pack_stand_ins(module: Any) -> None:
     graph = module.graph
     if not (pairs := graph.find_nodes(op="call_function", target=in_place_of)):
         return
+    checkpoints.forget_snapshots(module)
     for pair in pairs:
         pair.replace_all_uses_with(pair.args[0])
     remove_unused(graph)

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from .calls import LoopCall
 Sum = frozenset[tuple[frozenset[Any], float]]  # of products of atoms, each with its factor
 _MOST_TERMS = 64
 _MAY_CHANGE_NOTHING = RESHAPES | COPIES | {"to", "expand"}
+_ON_FLAGS = frozenset("add sub mul div neg where eq ne logical_not logical_and logical_or".split())  # noqa: SIM905
 _ACTIVATIONS: dict[Any, tuple[str, str | None, float]] = {
     torch.sigmoid: ("Sigmoid", None, 0),
     torch.tanh: ("Tanh", None, 0),
@@ -27,7 +28,7 @@ _ACTIVATIONS: dict[Any, tuple[str, str | None, float]] = {
 
 
 class Atom(NamedTuple):
-    kind: str  # "state", "item", "call" or "unknown"
+    kind: str  # "state", "item", "invariant", "call" or "unknown"
     source: Any
 
 
@@ -117,24 +118,73 @@ def _columns(value: Sum, first: int, end: int) -> Sum:
 
 
 class Reading:
-    """Reads one step, of which `values` holds a run with all rows' flags alike."""
+    """Reads one step, of which `values` holds a run with all rows' flags alike.
 
-    def __init__(self, call: LoopCall, values: dict[fx.Node, Any], flags: list[fx.Node]) -> None:
-        self._call, self._values = call, values
+    A value that changes is read only if it has a line for each row of `item`, and its dtype. So no
+    call that is read can mix the rows. `zeros` are places of states that are taken as zero.
+    """
+
+    def __init__(
+        self,
+        call: LoopCall,
+        values: dict[fx.Node, Any],
+        flags: list[fx.Node],
+        item: Tensor,
+        free_size: int,
+        zeros: Collection[int],
+    ) -> None:
+        self._call, self._values, self._zeros = call, values, zeros
+        self._dtype, self._rows = item.dtype, item.shape[:-1].numel()
         self.sums: dict[fx.Node, Sum] = {}
-        self._numbers = set(flags)  # and all that follows from them and constant numbers alone
+        self._flags = set(flags)  # and what follows, row by row, from them and from numbers
+        self._numbers: set[fx.Node] = set()
+        self._free: set[fx.Node] = set()  # sizes that may be others in another call
         for node in list(call.body.nodes)[1:-1]:
-            inputs: list[Any] = [x for x in node.all_input_nodes if not isinstance(values[x], int)]
-            is_read = node in call.places
-            if not is_call_of(
-                node, _MAY_CHANGE_NOTHING
-            ):  # a size among the operands is no constant
-                inputs += [None for x in node.args if isinstance(x, fx.Node) and x not in inputs]
-            if call.number(node) is not None if is_read else self._numbers.issuperset(inputs):
-                self._numbers.add(node)
-            if isinstance(values[node], Tensor):
+            value = values[node]
+            if isinstance(value, int):
+                is_free = node.target == "size" and value % free_size == 0
+                is_read = node.target != "size" and not all(
+                    map(self._is_size, node.all_input_nodes)
+                )
+                if is_free or is_read or not self._free.isdisjoint(node.all_input_nodes):
+                    self._free.add(node)
+            elif isinstance(value, Tensor):
+                self._note_number(node)
                 read = self._read(node)
                 self.sums[node] = alone(Atom("unknown", node)) if read is None else read
+
+    def width_of(self, node: fx.Node) -> int:
+        return self._values[node].size(-1)
+
+    def _is_size(self, node: fx.Node) -> bool:
+        return isinstance(self._values[node], int)
+
+    def _note_number(self, node: Any) -> None:
+        """Numbers are the same everywhere, and flags everywhere in a row."""
+        if node in self._call.places:
+            if self._call.number(node) is not None:
+                self._numbers.add(node)
+            return
+        only_moves = is_call_of(node, _MAY_CHANGE_NOTHING | {"repeat"})
+        inputs = node.args[:1] if only_moves else node.all_input_nodes
+        if not (only_moves or is_call_of(node, _ON_FLAGS)):
+            return
+        if self._numbers.issuperset(inputs):
+            self._numbers.add(node)
+        elif all(x in self._numbers or x in self._flags for x in inputs):
+            value, sources = (
+                self._values[node],
+                [self._values[x] for x in inputs if x in self._flags],
+            )
+            is_column = all(x.numel() == value.numel() == self._rows for x in sources)
+            if is_column or all(map(self._has_rows, [value, *sources])):
+                self._flags.add(node)
+
+    def _has_rows(self, value: Tensor) -> bool:
+        is_one = value.numel() == self._rows == 1
+        return is_one or (
+            value.dim() > 1 and value.size(-2) == self._rows == value.shape[:-1].numel()
+        )
 
     def _of(self, argument: Any) -> Sum:
         if isinstance(argument, fx.Node):  # a size has none
@@ -143,30 +193,47 @@ class Reading:
 
     def _read(self, node: Any) -> Sum | None:
         call, value = self._call, self._values[node]
-        if node in self._numbers:
-            return number(float(value.flatten()[0])) if len(value.unique()) == 1 else None
+        if node in self._numbers or (node in self._flags and self._has_rows(value)):
+            return number(float(value.flatten()[0])) if value.numel() else None
+        if value.dtype != self._dtype or value.dim() == 0:
+            return None
         if call.is_invariant(node):
-            is_row = value.dim() > 0 and value.numel() == value.shape[-1]
-            return alone(Weight(None, node, False, 0, value.numel())) if is_row else None
+            is_row = value.numel() == value.shape[-1]
+            return alone(
+                Weight(None, node, False, 0, value.numel()) if is_row else Atom("invariant", node)
+            )
+        if not self._has_rows(value):
+            return None
         if call.sequence_of(node) is not None:
             return alone(Atom("item", node))
-        if node in call.places:
-            return alone(Atom("state", call.places[node]))
-        if node.target is operator.getitem or node.target == "narrow":
-            return self._part(node)
+        if (place := call.places.get(node)) is not None:
+            return number(0) if place in self._zeros else alone(Atom("state", place))
         if is_call_of(node, _MAY_CHANGE_NOTHING):
             source = self._values[node.args[0]]
-            is_same = source.shape[-1:] == value.shape[-1:] and source.numel() == value.numel()
-            return self._of(node.args[0]) if is_same and source.dtype == value.dtype else None
+            is_same = source.shape[-1:] == value.shape[-1:] and source.dtype == value.dtype
+            return self._of(node.args[0]) if is_same and self._has_rows(source) else None
+        if node.target is operator.getitem or node.target == "narrow":
+            return self._part(node)
         if node.target in (torch.matmul, F.linear):
             return self._product(node)
         return self._pointwise(node) if node.op == "call_function" else None
 
+    def _is_as_wide(self, operand: Any, node: fx.Node) -> bool:
+        """An operand that is broadcast along a line must be a number."""
+        if not isinstance(operand, fx.Node) or operand in self._numbers or operand in self._flags:
+            return True
+        value = self._values[operand]
+        return isinstance(value, Tensor) and value.shape[-1:] == self._values[node].shape[-1:]
+
     def _part(self, node: Any) -> Sum | None:
         source, index, *rest = fx.map_arg(node.args, self._values.__getitem__)
         whole = node.args[0]
+        sizes = [*node.all_input_nodes, *whole.all_input_nodes * (whole.target is torch.split)]
+        if not self._free.isdisjoint(sizes):
+            return None
         if RecurrentCall.of(whole):
-            return alone(Atom("call", (whole, max(index, 1))))  # of one step, Y is Y_h
+            is_one_step = source[1].numel() == self._values[node].numel()
+            return alone(Atom("call", (whole, max(index, 1)))) if is_one_step else None  # Y is Y_h
         if whole.target is torch.split:
             first = sum(each.shape[-1] for each in source[:index])
             whole, axis = whole.args[0], whole.args[2]
@@ -187,6 +254,8 @@ class Reading:
         bias = rest[0] if rest else None
         if not self._call.is_invariant(weight) or self._values[weight].dim() != 2:
             return None
+        if node.kwargs or not self._is_as_wide(bias, node):
+            return None
         width = self._values[node].shape[-1]
         product = alone(Weight(self._of(x), weight, node.target is F.linear, 0, width))
         return product if bias is None else add(product, self._of(bias))
@@ -194,6 +263,8 @@ class Reading:
     def _pointwise(self, node: Any) -> Sum | None:
         target, arguments = node.target, [*node.args, *node.kwargs.values()]
         if not all(x is None or isinstance(x, fx.Node | int | float) for x in arguments):
+            return None
+        if not all(self._is_as_wide(x, node) for x in arguments):
             return None
         sums: list[Any] = [None if x is None else self._of(x) for x in arguments]
         numbers = [None if x is None else _number_in(x) for x in sums]

@@ -13,6 +13,7 @@ from .._graph.moves import RESHAPES, is_call_of
 from .._graph.values import Value, constant_of, dtype_of, initial_of, shape_of
 
 NO_STEP_LIMIT = 2**63 - 1
+_COUNTING_TYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,6 @@ class LoopCall:
     def __init__(self, node: Any, loop: Any) -> None:
         self.node, self.loop, self.body = node, loop, loop.body.graph
         self.facts: list[Facts] = vars(loop).pop("facts")  # for each place in that list
-        self.outer = [node.args[2], *node.args[3], *node.args[7], *node.args[4]]
         self.carried = range(1, 1 + len(node.args[3]))
         self.scanned = range(self.carried.stop, self.carried.stop + len(node.args[7]))
         self.results = self.body.output_node().args[0]  # a carried value's is at its own place
@@ -51,6 +51,12 @@ class LoopCall:
         unchanging = [read for read, place in self.places.items() if place not in self.changing]
         self._depends = dependence.of_nodes(self.body, dict.fromkeys(unchanging, Depends.WEIGHTS))
         self._hoisted: dict[fx.Node, fx.Node] = {}
+        self.used_numbers: set[float] = set()  # the constants that `number` has given
+
+    @property
+    def outer(self) -> list[Any]:
+        args = self.node.args
+        return [args[2], *args[3], *args[7], *args[4]]
 
     def is_invariant(self, node: Any) -> bool:
         return self._depends.get(node) != Depends.INPUTS
@@ -63,21 +69,49 @@ class LoopCall:
             self._hoisted[node] = self.node.graph.node_copy(node, self.hoisted)
         return self._hoisted[node]
 
+    def uncast(self, node: Any) -> Any:
+        """For a single count, which these calls leave as it is. So does float32, up to 2^24."""
+        while is_call_of(node, RESHAPES) or self._cast_type(node) in _COUNTING_TYPES:
+            node = node.args[0]
+        return node
+
+    def _cast_type(self, node: Any) -> torch.dtype | None:
+        if not is_call_of(node, frozenset(["to"])) or len(node.args) != 2:
+            return None
+        if not isinstance(like := node.args[1], fx.Node):
+            return like
+        return self.facts[self.places[like]].dtype if like in self.places else dtype_of(like)
+
     def number(self, node: Any) -> float | None:
-        node = uncast(node)
         if not isinstance(node, fx.Node):
             return node
+        if is_call_of(node, RESHAPES):
+            return self.number(node.args[0])
+        if dtype := self._cast_type(node):
+            inner = self.number(node.args[0])
+            return (
+                None if inner is None else torch.tensor(inner, dtype=torch.float64).to(dtype).item()
+            )
         is_read = node in self.places and self.is_invariant(node)
-        return self.facts[self.places[node]].number if is_read else None
+        return self._start_of(self.places[node]) if is_read else None
+
+    def _start_of(self, place: int) -> float | None:
+        if (number := self.facts[place].number) is not None:
+            self.used_numbers.add(number)
+        return number
 
     def counter(self, node: Any) -> int | None:
         """k if the node is the step's number plus k."""
-        node = uncast(node)
+        node = self.uncast(node)
         if not isinstance(node, fx.Node):
             return None
         if (place := self.places.get(node)) is not None:
-            start = self.facts[place].number
-            if place in self.carried and type(start) is int:
+            start = self._start_of(place)
+            if (
+                place in self.carried
+                and type(start) is int
+                and self.facts[place].dtype in _COUNTING_TYPES
+            ):
                 following = self.results[place]
                 is_sum = following.target is torch.add and node in following.args
                 return start if is_sum and 1 in map(self.number, following.args) else None
@@ -102,10 +136,3 @@ class LoopCall:
 
     def read_results(self) -> list[Any]:
         return [user for user in self.node.users if user.target is operator.getitem]
-
-
-def uncast(node: Any) -> Any:
-    """For a single number, which these leave as it is."""
-    while is_call_of(node, RESHAPES | {"to"}):
-        node = node.args[0]
-    return node

@@ -26,6 +26,7 @@ class Cell:
     states: list[int]  # the places of h and of any c
     weights: Callable[[Lookup], dict[str, Any]]
     attributes: dict[str, Any]
+    width: int
 
 
 def find_cells(call: LoopCall, reading: Reading) -> Iterator[Cell]:
@@ -89,6 +90,7 @@ def _calls(call: LoopCall, reading: Reading, following: dict[int, Sum], h: int) 
             places,
             lambda get: {k: get(x) for k, x in layer.weights.items()},
             attributes,
+            reading.width_of(call.results[h]),
         )
 
 
@@ -144,6 +146,7 @@ def _cell(
     item: Any = only_atom(x := items.pop()) if len(items) == 1 else None  # type: ignore[arg-type]
     if getattr(item, "kind", "") != "item" or any(each.name == "AtMost" for each in activations):
         return
+    widths = set()
     apart = [] if after_reset is None else [(after_reset, {gates[0][1]})]
     for value, operands in [*((value, {x, state} - {None}) for value, state in gates), *apart]:
         atoms = [atom for product, _ in value for atom in product]
@@ -152,6 +155,9 @@ def _cell(
             return
         if {atom.operand for atom in atoms} - {None} != operands:
             return
+        widths.update(atom.end - atom.first for atom in atoms)
+    if len(widths) != 1:
+        return
 
     def weights(get: Lookup) -> dict[str, Any]:
         W = [_total(get, value, x) for value in sums]
@@ -170,7 +176,7 @@ def _cell(
         attributes["activation_beta"] = betas
     if after_reset is not None:
         attributes["linear_before_reset"] = True
-    yield Cell(getattr(torch.ops.onnxrnn, op), item.source, states, weights, attributes)
+    yield Cell(getattr(torch.ops.onnxrnn, op), item.source, states, weights, attributes, *widths)
 
 
 def _total(get: Lookup, value: Sum, operand: Sum | None, zeros: Any = None) -> Any:

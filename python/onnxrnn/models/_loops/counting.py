@@ -1,4 +1,5 @@
-"""Finds the number of steps of a loop whose condition only compares counters with sizes."""
+"""Finds the number of steps of a loop whose condition only compares counters with sizes, and the
+sequences that such a loop reads."""
 
 import math
 import operator
@@ -9,7 +10,7 @@ import torch
 from torch import fx
 
 from .. import _runtime
-from .calls import NO_STEP_LIMIT, LoopCall, uncast
+from .calls import NO_STEP_LIMIT, LoopCall
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.floordiv, _runtime.maximum)
 
@@ -61,6 +62,33 @@ def count_steps(call: LoopCall) -> bool:
     return True
 
 
+def scan_sequences(call: LoopCall) -> bool:
+    """Makes the loop cut the sequences that its body indexes by a counter.
+
+    A program for the body then serves every length, and takes what follows from them out of the loop.
+    """
+    body, first = call.body, call.scanned.stop
+    (values,), output = body.find_nodes(op="placeholder"), body.output_node()
+    items = {x: call.sequence_of(x) for x in body.nodes if isinstance(call.sequence_of(x), fx.Node)}
+    if not items:
+        return False
+    sequences = [call.hoisted(whole) for whole in items.values()]
+    for read, place in call.places.items():
+        read.update_arg(1, place + len(items) * (place >= first))
+    for place, item in enumerate(items, first):
+        with body.inserting_before(item):
+            read = body.call_function(operator.getitem, (values, place))
+            item.replace_all_uses_with(body.call_method("unsqueeze", (read, 0)))
+    with body.inserting_before(output):  # nothing reads the condition
+        output.args = ([body.call_function(operator.getitem, (values, 0)), *output.args[0][1:]],)
+    for node in reversed(body.nodes):  # `freeze` would drop a member that is no longer read
+        if node.op.startswith("call_") and not node.users and node not in call.places:
+            body.erase_node(node)
+    call.node.update_arg(7, [*call.node.args[7], *sequences])
+    call.loop.body.recompile()
+    return True
+
+
 def _conjuncts(node: Any) -> Iterator[Any]:
     if getattr(node, "target", None) in (torch.logical_and, operator.and_):
         for each in node.args:
@@ -77,7 +105,7 @@ def _size_of(call: LoopCall, limit: Any) -> Any:
         return int(number) if math.isfinite(number) and number == int(number) else None
     if not call.is_invariant(limit):
         return None
-    outer = uncast(call.hoisted(limit))
+    outer = call.uncast(call.hoisted(call.uncast(limit)))
     return outer.args[2] if outer.target == "new_full" and outer.args[1] == [] else None
 
 

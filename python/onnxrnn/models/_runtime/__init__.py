@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..._torch import pytree
-from ..._torch.capture import is_compiling, is_export_at_its_root, is_exporting
+from ..._torch.capture import check_symbolic, is_compiling, is_export_at_its_root, is_exporting
 from ..._torch.scripting import is_scripting, is_tracing
 from . import (
     batched_layers,
@@ -28,6 +28,7 @@ from . import (
     short_convolutions,
 )
 from .dtypes import wrong_dtype
+from .fused_loops import run_ahead
 
 _PICKLE_VERSION = 2
 
@@ -263,6 +264,29 @@ def shape_to_tensor(like: Tensor, value: Tensor) -> Tensor:
     return torch.cat(sizes) if len(sizes) > 0 else like.new_empty([0])
 
 
+def common_length(first: int, other: int) -> int:
+    if not is_scripting():
+        if is_compiling():
+            check_symbolic(first == other)
+            return first
+    if first != other:
+        raise ValueError(f"a Scan's inputs must have one length, got {first} and {other}")
+    return first
+
+
+class Repeated(nn.Module):
+    """Expand or Tile, by sizes whose number was not known at conversion."""
+
+    def __init__(self, tiles: bool):
+        super().__init__()
+        self.tiles = tiles
+
+    def forward(self, x: Tensor, sizes: Tensor) -> Tensor:
+        if self.tiles:
+            return x.repeat(read_ints(sizes))
+        return torch.broadcast_tensors(x, x.new_zeros([]).expand(read_ints(sizes)))[0]
+
+
 class If(nn.Module):
     """An ONNX If that was not decided at conversion. Both branches get all the operands."""
 
@@ -311,7 +335,8 @@ class Loop(nn.Module):
         scanned: list[Tensor] | None = None,
     ) -> list[Tensor]:
         sequences = empty_sequence() if scanned is None else scanned
-        is_captured = False
+        slices: list[list[Tensor]] = []
+        is_captured, done = False, 0
         if not is_scripting():
             if captured_control_flow.must_keep_loop(self, steps, proceed):
                 return captured_control_flow.keep_loop(
@@ -319,21 +344,27 @@ class Loop(nn.Module):
                 )
             is_captured = is_compiling() or is_tracing()
             proceed = self._goes_on(proceed) if isinstance(proceed, Tensor) else proceed
+            if proceed and not is_captured:
+                values, counts = (
+                    [step, *carried, *sequences, *operands],
+                    (len(carried), len(sequences)),
+                )
+                slices, carried, done, proceed = run_ahead(self, steps, values, counts, axes)
+                step = step + done if done else step
         # Unbinding gives a sequence one gradient, not one for each step, but would fix its size.
-        cuts = [x.unbind(0) if x.requires_grad and not is_captured else [x] for x in sequences]
-        slices: list[list[Tensor]] = []
-        while proceed and len(slices) < steps:
+        is_cut = done < steps and not is_captured
+        cuts = [x.unbind(0) if x.requires_grad and is_cut else [x] for x in sequences]
+        while proceed and done < steps:
             items = [
-                cuts[i][len(slices)] if len(cuts[i]) > 1 else sequences[i][len(slices)]
-                for i in range(len(cuts))
+                cuts[i][done] if len(cuts[i]) > 1 else sequences[i][done] for i in range(len(cuts))
             ]
             results = self.body([step] + carried + items + operands)  # noqa: RUF005  as above
             slices.append(results[1 + len(carried) :])
             carried = results[1 : 1 + len(carried)]
-            step = step + 1
+            step, done = step + 1, done + 1
             if self.reads_condition:
                 proceed = self._goes_on(results[0])
-        if len(slices) == 0:
+        if done == 0:
             return carried + empties
         return carried + [torch.cat([row[i] for row in slices], axes[i]) for i in range(len(axes))]
 
@@ -379,9 +410,12 @@ class ConvertedModule(fx.GraphModule):
     _folded: list[str] = []  # noqa: RUF012  the buffers that were computed from weights
     _stand_ins: Any = None  # how to pack the quantised layers of older state dicts
     _recipes: dict[str, Any] = {}  # noqa: RUF012  for packed layers that older state dicts hold otherwise
+    _before_loops: Any = None  # the numbers on which rewritten loops rest, and how to undo that
+    _for_freezing: Any = None  # how to undo those rewrites that older frozen state dicts lack
 
     # Trying to compile the graph's class is slow, and swallows a KeyboardInterrupt.
     __jit_ignored_attributes__ = ["_graph", "_copies", "_folded", "_recipes", "_stand_ins"]  # noqa: RUF012
+    __jit_ignored_attributes__ += ["_before_loops", "_for_freezing"]
 
     @property
     def graph(self) -> fx.Graph:
@@ -443,6 +477,7 @@ class ConvertedModule(fx.GraphModule):
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
         short_convolutions.migrate(self._recipes, state, prefix)
         checkpoints.fit(self, state, prefix)
+        checkpoints.undo_stale_loops(self, state, prefix)
         super()._load_from_state_dict(state, prefix, *others)
 
 

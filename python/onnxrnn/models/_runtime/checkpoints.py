@@ -1,11 +1,13 @@
 """Loads state dicts into converted modules, whose keys depend on what conversion folded."""
 
+import copy
 import warnings
 from typing import Any
 
 import torch
 
 from ..._torch.modules import unsaved_buffers
+from . import graph_records
 
 
 def fit(module: Any, state: dict[str, Any], prefix: str) -> None:
@@ -35,14 +37,55 @@ def fit(module: Any, state: dict[str, Any], prefix: str) -> None:
         )
 
 
+def snapshot_of(module: Any) -> tuple[Any, Any]:
+    """Its graph and subgraphs, which hold no weights."""
+    return graph_records.write(module.graph), copy.deepcopy(dict(module.named_children()))
+
+
+def restore(module: Any, snapshot: tuple[Any, Any]) -> None:
+    records, children = snapshot
+    for name, child in copy.deepcopy(children).items():
+        setattr(module, name, child)
+    module.graph, module._for_freezing = graph_records.read(records), None
+
+
+def forget_snapshots(module: Any) -> None:
+    """For a change that they lack."""
+    module._for_freezing = None
+    module._before_loops = module._before_loops and (module._before_loops[0], None)
+
+
+def undo_stale_loops(module: Any, state: dict[str, Any], prefix: str) -> None:
+    """A loop was rewritten for the values that some scalars had. Other values need the loop."""
+    numbers, snapshot = module._before_loops or ({}, None)
+    given = {key: state[prefix + key] for key in numbers if prefix + key in state}
+    changed = [key for key, x in given.items() if not _is_still(x, numbers[key])]
+    if not changed:
+        return
+    if snapshot is None:
+        raise RuntimeError(
+            f"the state dict changes {some(changed)}, on which a packed loop rests. Load it into "
+            "the module from convert, and freeze that."
+        )
+    restore(module, snapshot)
+    module._before_loops = None
+
+
+def _is_still(x: Any, number: float) -> bool:
+    """The state dict may have been saved in another float type."""
+    if not isinstance(x, torch.Tensor) or x.dim() > 0 or x.is_meta:
+        return True  # torch will name it
+    return x.item() == x.new_tensor(number, device="cpu").item()
+
+
 def _drop_copies(module: Any, state: dict[str, Any], prefix: str) -> None:
     """Version 0.1.0 saved a copy of a shared weight for each use."""
-    for copy, original in module._copies.items():
-        if prefix + copy in state and prefix + original in state:
-            pair = state.pop(prefix + copy), state[prefix + original]
+    for twin, original in module._copies.items():
+        if prefix + twin in state and prefix + original in state:
+            pair = state.pop(prefix + twin), state[prefix + original]
             if pair[0].shape != pair[1].shape or not torch.allclose(*pair, 0, 0, equal_nan=True):
                 raise RuntimeError(
-                    f"the state dict's {copy!r} and {original!r} must be equal, as they are one "
+                    f"the state dict's {twin!r} and {original!r} must be equal, as they are one "
                     "weight of the model, but they differ"
                 )
 

@@ -1,5 +1,6 @@
 """If, Loop and Scan. Their subgraphs become submodules, and their weights stay in the root."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -103,7 +104,9 @@ def _scan(translator: Translator, b: Builder, op: Operation, scope: Scope) -> li
         outputs = translator.translate(inner, graph, _bound(graph, [*carried, *items]), scope)
         return [inner.scalar(True, torch.bool), *outputs]
 
-    steps = b.axis_size(*sequences[0])
+    steps, *others = dict.fromkeys(b.axis_size(*each) for each in sequences)
+    for other in others:
+        steps = b.size(_runtime.common_length, steps, other)
     results = _repeat(translator, b, op, body, steps, True, op.inputs[:states])
     for i, (tensor, axis, backward) in enumerate(arranged("output", results[states:]), states):
         moved = b.call(torch.flip, tensor, [0]) if backward else tensor
@@ -146,11 +149,21 @@ def _repeat(
     ]
     slices = [_piece(inner, value, *join) for value, join in zip(slices, joins, strict=True)]
     axes, empties = [axis for axis, _ in joins], []
-    for value, axis in zip(slices, axes, strict=True):
+    declared = [*op.attribute("body").output][::-1][: len(slices)][::-1]
+    for value, (axis, new_axis), info in zip(slices, joins, declared, strict=True):
         sizes = [size if isinstance(size, int) else None for size in shape_of(value) or ()]
         shapes.append(with_size(sizes, axis, None) if sizes else None)
         empty: list[Any] = [size or 0 for size in shapes[-1] or [0]]
         empties.append(torch.empty(empty, dtype=dtype_of(value) or torch.float32))
+        # The constant keeps its shape, which state dicts hold.
+        stated = [0, *(max(dim.dim_value, 0) for dim in info.type.tensor_type.shape.dim)]
+        if (
+            (axis, new_axis) == (0, 1)
+            and len(stated) > 1
+            and (not sizes or len(stated) == len(sizes))
+        ):
+            whole = [a or size for a, size in itertools.zip_longest(empty, stated, fillvalue=0)]
+            empties[-1] = empties[-1] if whole == empty else b.emit("reshape", empties[-1], whole)
     sources = [*pairs, *([value] for value in slices)]
 
     reads_condition = not (isinstance(condition, Tensor) and bool(condition))
@@ -206,9 +219,14 @@ def _flag(b: Builder, condition: Value) -> Any:
 
 
 def _bound(graph: GraphProto, values: list[Any]) -> dict[str, Value]:
-    if len(graph.input) != len(values):
+    """Up to IR version 3, a graph lists its weights among its inputs."""
+    names = [info.name for info in graph.input]
+    if len(names) > len(values):
+        weights = {tensor.name for tensor in graph.initializer}
+        names = [name for name in names if name not in weights]
+    if len(names) != len(values):
         raise ValueError(f"the body must have {len(values)} inputs, got {len(graph.input)}")
-    return {info.name: value for info, value in zip(graph.input, values, strict=True)}
+    return dict(zip(names, values, strict=True))
 
 
 def _common_shape(b: Builder, x: Value, y: Value) -> list[Size | None] | None:

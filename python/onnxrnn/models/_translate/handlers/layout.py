@@ -173,6 +173,8 @@ def split(b: Builder, op: Operation) -> Any:
 
 @handles("Expand")
 def expand(b: Builder, op: Operation) -> Any:
+    if _has_unknown_length(op.inputs[1]):
+        return b.call_module("node", _runtime.Repeated(tiles=False), *op.inputs)
     x, target = op.inputs[0], b.ints(op.inputs[1])
     if (current := shape_of(x)) is None:
         return b.call(torch.where, b.call("expand", b.scalar(True, torch.bool), target), x, x)
@@ -182,6 +184,10 @@ def expand(b: Builder, op: Operation) -> Any:
     if tuple(shape) == current:
         return x
     return b.typed(b.call("expand", x, shape), dtype_of(x), shape)
+
+
+def _has_unknown_length(sizes: Any) -> bool:
+    return initial_of(sizes) is None and static_shape_of(sizes) is None
 
 
 def _broadcast(b: Builder, current: Size, target: Size) -> Size:
@@ -194,6 +200,8 @@ def _broadcast(b: Builder, current: Size, target: Size) -> Size:
 
 @handles("Tile")
 def tile(b: Builder, op: Operation) -> Any:
+    if _has_unknown_length(op.inputs[1]):
+        return b.call_module("node", _runtime.Repeated(tiles=True), *op.inputs)
     x, repeats = op.inputs[0], b.ints(op.inputs[1])
     shape = [b.multiply(b.axis_size(x, axis), count) for axis, count in enumerate(repeats)]
     return b.typed(b.call("repeat", x, repeats), dtype_of(x), shape)
