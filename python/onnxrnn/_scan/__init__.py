@@ -1,9 +1,11 @@
 """`scan`: a loop over any cell, fused. docs/architecture.md tells how."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from onnxrnn import _C
@@ -68,11 +70,13 @@ def _scan(step: Step, xs: Any, state: Any, reverse: bool, strict: bool) -> tuple
 
 def may_fuse(loop: PlainLoop) -> bool:
     """In the other cases the plain loop is to be expected, and gets no warning."""
-    tensors = [*loop.sequences.values(), *loop.state.values()]
+    return may_run_programs([*loop.sequences.values(), *loop.state.values()]) and loop.steps > 1
+
+
+def may_run_programs(tensors: Sequence[Tensor]) -> bool:
     return (
         not (is_tracing() or is_watched_by_a_library() or _C.Probe.is_watching())
         and not torch.is_autocast_enabled("cpu")
         and transforms.are_plain(tensors)
         and all(x.is_cpu and x.dtype not in _HALF and x.numel() > 0 for x in tensors)
-        and loop.steps > 1
     )

@@ -1,5 +1,7 @@
 """What `torch.vmap` and its relatives hide. Control flow needs to see all streams at once."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -17,7 +19,7 @@ def may_need_derivatives(x: Tensor) -> bool:
     return (x.requires_grad and torch.is_grad_enabled()) or is_transformed(x) or has_tangents
 
 
-def are_plain(tensors: list[Tensor]) -> bool:
+def are_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether no transform is under way, not even the older vmap of `is_grads_batched`."""
     return not (
         are_active()

@@ -65,7 +65,7 @@ def count_steps(call: LoopCall) -> bool:
 def scan_sequences(call: LoopCall) -> bool:
     """Makes the loop cut the sequences that its body indexes by a counter.
 
-    A program for the body then serves every length, and takes what follows from them out of the loop.
+    A program for the body then serves every length, and hoists what follows from them.
     """
     body, first = call.body, call.scanned.stop
     (values,), output = body.find_nodes(op="placeholder"), body.output_node()

@@ -1,17 +1,23 @@
 """`over_time`. Files written by `torch.save` name its class."""
 
 import inspect
+import itertools
 import json
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
+from ..._scan import may_run_programs
+from ..._torch.capture import is_compiling
+from ..._torch.rehearsal import tensors_in
 from .. import _runtime
 from .._read.signature import source_of
-from .plans import Form, Plans
+from .._runtime import mapped
+from .planning import Plan
+from .plans import Form, Plans, StateChanges
 from .ports import Ports
 
 _PICKLE_VERSION = 1
@@ -76,16 +82,78 @@ class OverTime(nn.Module):
         forward.__signature__ = self._signature  # type: ignore[attr-defined]
         return forward
 
-    def _run(self, inputs: tuple[Any, ...]) -> Any:
+    def _run(self, inputs: Sequence[Any], is_first: bool = True) -> Any:
         ports = self._ports
         shapes = zip(ports.frame_shapes(inputs), inputs, strict=True)
         forms = tuple((tuple(s), x.dtype, x.device) for s, x in shapes)
-        plan = self._plans.for_frames(forms)
         frames, states = ([inputs[i] for i in kind] for kind in (ports.frames, ports.states))
-        members = [operator.attrgetter(name)(self.module) for name in plan.members]
-        results = plan.blocks(frames, states, members)
+        may_use_programs = self._may_use_programs(inputs)
+        results = self._run_streams(forms, inputs) if may_use_programs else None
+        if results is None:
+            try:
+                plan = self._plans.for_frames(forms, any(map(mapped.has_no_streams, inputs)))
+            except StateChanges as error:
+                if not is_first or is_compiling() or len(frames[0]) == 0:
+                    raise ValueError(str(error)) from None
+                return self._from_second_frame(inputs)
+            members = self._members_for(plan)
+            if may_use_programs and plan.programs:
+                results = plan.programs.run(frames, states, members, 0)
+            results = results or plan.blocks(frames, states, members)
         self._plans.latest = forms
         return ports.in_order(results)
+
+    def _members_for(self, plan: Plan) -> list[Tensor]:
+        return [operator.attrgetter(name)(self.module) for name in plan.members]
+
+    def _may_use_programs(self, inputs: Sequence[Tensor]) -> bool:
+        if is_compiling() or not may_run_programs(inputs):
+            return False
+        tensors = itertools.chain(inputs, self.module.parameters(), self.module.buffers())
+        needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return not needs_gradients and len({len(inputs[i]) for i in self._ports.frames}) == 1
+
+    def _run_streams(
+        self, forms: tuple[Form, ...], inputs: Sequence[Tensor]
+    ) -> list[Tensor] | None:
+        """On the programs for one stream, if the model keeps a batch's streams apart."""
+        if (found := self._plans.for_one_stream(forms)) is None:
+            return None
+        ports, (single, axes) = self._ports, found
+        try:
+            plan = self._plans.for_frames(single)
+        except StateChanges:
+            return None
+        made = [
+            (axes[len(inputs) + o], o in ports.results)
+            for o in (*ports.results, *ports.states.values())
+        ]
+        frames, states = (
+            [inputs[i].unsqueeze(0).transpose(0, 1 + axes[i] + has_time) for i in kind]
+            for kind, has_time in ((ports.frames, 1), (ports.states, 0))
+        )
+        if not (
+            results := plan.programs
+            and plan.programs.run(frames, states, self._members_for(plan), 1)
+        ):
+            return None
+        pairs = zip(results, made, strict=True)
+        return [
+            x.transpose(0, 1 + axis + has_time)[0].contiguous() for x, (axis, has_time) in pairs
+        ]
+
+    def _from_second_frame(self, inputs: Sequence[Tensor]) -> Any:
+        """A model may broadcast its first state."""
+        ports = self._ports
+        first = tensors_in(
+            self.module(*(x[0] if i in ports.frames else x for i, x in enumerate(inputs)))
+        )
+        later = [
+            first[ports.states[i]] if i in ports.states else x[1:] for i, x in enumerate(inputs)
+        ]
+        rest = tensors_in(self._run(later, is_first=False))
+        results = [torch.cat([first[o].unsqueeze(0), rest[o]]) for o in ports.results]
+        return ports.in_order(results + [rest[o] for o in ports.states.values()])
 
     def _known_forms(self) -> tuple[Form, ...] | None:
         """Those of the latest call, or else the model's own if it fixes them."""

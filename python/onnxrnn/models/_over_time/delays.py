@@ -1,6 +1,6 @@
 """A delay line's contents in every frame are a shifted view of the values that enter it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from .._runtime.blocks import last_frames
 from .elements import Elements
 from .recording import Value
 from .writing import Writer
+
+_SHALLOW = 8  # frames, up to which lines share a table
 
 NodeOf = Callable[[Value], fx.Node]
 
@@ -34,7 +36,7 @@ def delayed(
 ) -> fx.Node:
     """The elements as a row for each frame, or for the last alone."""
     parts = []
-    for source, first, places in elements.by_source(elements.roots(numbers)):
+    for source, first, places in _alike_in_depth(elements, numbers):
         table, offsets = _lines(elements, numbers.flat[places])
         window, width = table.shape
         rows = frames_of(source)
@@ -50,6 +52,19 @@ def delayed(
                 rows = w.call("unfold", w.reshape(rows, [-1]), 0, table.size, width)
         parts.append((w.take(rows, table.size, offsets), places))
     return w.join(parts)
+
+
+def _alike_in_depth(
+    elements: Elements, numbers: np.ndarray
+) -> Iterator[tuple[Value, int, np.ndarray]]:
+    """As `by_source` of their roots, in groups, as a table is as deep as its deepest line."""
+    roots, depths = elements.roots(numbers).ravel(), elements.depths(numbers).ravel()
+    for source, first, places in elements.by_source(roots):
+        deepest = np.zeros(source.example.numel(), np.int64)
+        np.maximum.at(deepest, roots[places] - first, depths[places])
+        groups = np.log2(deepest[roots[places] - first] // _SHALLOW + 1).astype(int)
+        for group in np.unique(groups):
+            yield source, first, places[groups == group]
 
 
 def _lines(elements: Elements, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

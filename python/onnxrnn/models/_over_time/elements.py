@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from ..._torch import pytree
 from .._graph.moves import INDEXING, REARRANGEMENTS
 from .recording import Call, Frame, Unplannable, Value
 
@@ -43,7 +44,10 @@ class Elements:
         data = [x for x in call.inputs if x.example.dtype == dtype]
         is_indexing = call.name in INDEXING and dtype.is_floating_point
         if call.name == "__getitem__":
-            data, is_indexing = call.inputs[:1], True
+            is_own_index = any(
+                x is call.inputs[0] for x in pytree.tree_leaves(call.arguments[0][1])
+            )
+            data, is_indexing = call.inputs[:1], not is_own_index
         if (
             (call.name in REARRANGEMENTS or is_indexing)
             and any(x.varies for x in data)

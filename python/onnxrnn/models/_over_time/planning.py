@@ -16,6 +16,7 @@ from .cycles import Cycle, fed_back, write_loop
 from .delays import delayed, gathered
 from .elements import Elements
 from .ports import Ports
+from .programs import Programs
 from .recording import Call, Frame, Value
 from .schedule import Schedule
 from .writing import Writer
@@ -29,6 +30,7 @@ class Plan:
     blocks: Blocks
     members: list[str]  # the names of the module's tensors that it takes
     notes: list[str]
+    programs: Programs | None = None
 
 
 def plain_loop(module: nn.Module, ports: Ports, inputs: Sequence[Tensor], reason: str) -> Plan:
@@ -74,7 +76,8 @@ class Planner:
         size = min(max(_BLOCK_BYTES // max(largest, 1), _FEWEST_FRAMES), _MOST_FRAMES)
         notes = [f"{kind}: {count}" for kind, count in self._tally.items()]
         notes += self._loops or ["nothing stays a loop"]
-        return Plan(Blocks(w.finish(self._arguments, outputs), size), self._members, notes)
+        block = w.finish(self._arguments, outputs)
+        return Plan(Blocks(block, size), self._members, notes, Programs(block, largest))
 
     def _write(self, calls: list[Call], schedule: Schedule) -> None:
         w, call = self._w, calls[0]

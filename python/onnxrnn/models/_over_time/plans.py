@@ -13,35 +13,81 @@ from torch.nn.utils.parametrize import is_parametrized
 from ..._process.quiet import ignoring_warnings
 from ..._torch.modules import has_forward_hooks
 from ..._torch.operators import writes_to
+from ..._torch.rehearsal import tensors_in, watched
 from ..._torch.transforms import is_transformed
 from .planning import Plan, Planner, plain_loop
 from .ports import Ports
 from .recording import Frame, Unplannable
+from .streams import stream_axes
 
 _MOST_PLANS = 16
 
 Form = tuple[tuple[int, ...], torch.dtype, torch.device]  # of one frame of an input
 
 
+class StateChanges(ValueError):
+    """In shape or dtype, from a frame's input to its output."""
+
+
 class Plans:
     def __init__(self, module: Any, ports: Ports) -> None:
         self._module, self._ports = module, ports
-        self._made: dict[Any, Plan] = {}
+        self._made: dict[Any, Any] = {}
         self._real: dict[str, Tensor] = {}  # while it is exported, the module holds fake ones
         self._tables: list[Any] = []
         self._follow_members()
         self.latest: tuple[Form, ...] | None = None
 
-    def for_frames(self, forms: tuple[Form, ...]) -> Plan:
-        module = self._module
+    def for_frames(self, forms: tuple[Form, ...], is_empty: bool = False) -> Plan:
+        """`is_empty` is for torch.vmap over no streams."""
         self._follow_members()
-        has_hooks = has_forward_hooks(module)
-        key = forms, has_hooks, module.code
-        if (plan := self._made.get(key)) is None:
-            plan = _in_new_thread(lambda: self._make(forms, has_hooks))
-        others = [each for each in self._made.items() if each[0] != key]
-        self._made = dict([*others, (key, plan)][-_MOST_PLANS:])
+        reason = "it has hooks" if has_forward_hooks(self._module) else "no streams" * is_empty
+        plan = self._kept(
+            (forms, reason), lambda: _in_new_thread(lambda: self._make(forms, reason))
+        )
+        if isinstance(plan, str):
+            raise StateChanges(plan)
         return plan
+
+    def for_one_stream(self, forms: tuple[Form, ...]) -> tuple[tuple[Form, ...], list[int]] | None:
+        """If the frame has several streams that stay apart: the forms of one, and each port's axis."""
+        free = [
+            (i, axis, size)
+            for i, (declared, (shape, _, _)) in enumerate(
+                zip(self._ports.shapes, forms, strict=True)
+            )
+            for axis, size in enumerate(shape)
+            if declared is None or not isinstance(declared[axis], int)
+        ]
+        count = min((size for i, _, size in free if i in self._ports.states), default=0)
+        if count < 2 or has_forward_hooks(self._module):
+            return None
+        single = tuple(
+            (tuple(1 if (i, axis, count) in free else n for axis, n in enumerate(shape)), *rest)
+            for i, (shape, *rest) in enumerate(forms)
+        )
+        self._follow_members()
+        axes = self._kept(forms, lambda: self._compare(single, forms, count))
+        return (single, axes) if axes else None
+
+    def _compare(self, single: Any, forms: Sequence[Form], count: int) -> list[int]:
+        traces = []
+        for own in (single, forms):
+            inputs = [torch.ones(shape, dtype=dtype, device=device) for shape, dtype, device in own]
+            try:
+                with torch.inference_mode(False), torch.no_grad(), ignoring_warnings():
+                    results, steps = watched(self._module.forward, *inputs)
+            except Exception:  # the call will raise it too, unless the values were the cause
+                return []
+            traces.append((inputs, steps, tensors_in(results)))
+        return stream_axes(traces[0], traces[1], count) or []
+
+    def _kept(self, key: Any, make: Callable[[], Any]) -> Any:
+        key = key, self._module.code
+        value = make() if (known := self._made.get(key)) is None else known
+        others = [each for each in self._made.items() if each[0] != key]
+        self._made = dict([*others, (key, value)][-_MOST_PLANS:])
+        return value
 
     def _follow_members(self) -> None:
         """A plan may hold what it read from a table of indices or lengths, and any shape."""
@@ -60,17 +106,17 @@ class Plans:
             self._made = {}
         self._real, self._tables = members, tables
 
-    def _make(self, forms: Sequence[Form], has_hooks: bool) -> Plan:
+    def _make(self, forms: Sequence[Form], reason: str) -> Plan | str:
+        """A text says how a state changes."""
         inputs = [torch.ones(shape, dtype=dtype, device=device) for shape, dtype, device in forms]
-        if has_hooks:
-            return plain_loop(self._module, self._ports, inputs, "it has hooks")
+        if reason:
+            return plain_loop(self._module, self._ports, inputs, reason)
         with ignoring_warnings():  # the user made none of these calls
             try:
                 frame = self._record(inputs)
-                self._check_states(frame)
-                return Planner(frame, self._ports).plan()
-            except Unplannable as reason:
-                return plain_loop(self._module, self._ports, inputs, str(reason))
+                return self._change_of_state(frame) or Planner(frame, self._ports).plan()
+            except Unplannable as error:
+                return plain_loop(self._module, self._ports, inputs, str(error))
 
     def _record(self, inputs: list[Tensor]) -> Frame:
         stand_ins = {}
@@ -84,22 +130,23 @@ class Plans:
         except Exception as error:  # the loop will raise it too, unless the values were the cause
             raise Unplannable(f"a frame of ones raises {error!a:.200}") from error
 
-    def _check_states(self, frame: Frame) -> None:
+    def _change_of_state(self, frame: Frame) -> str:
         for i, o in self._ports.states.items():
             given, made = (
                 f"shape {x.shape} and dtype {x.example.dtype}"
                 for x in (frame.inputs[i], frame.outputs[o])
             )
             if given != made:
-                raise self._ports.mismatch(i, given, made)
+                return str(self._ports.mismatch(i, given, made))
+        return ""
 
 
-def _in_new_thread(make: Callable[[], Plan]) -> Plan:
+def _in_new_thread(make: Callable[[], Any]) -> Any:
     """A new thread is free of the caller's modes, tracers and transforms.
 
     A pool would refuse the work once the main thread has ended.
     """
-    outcome: Future[Plan] = Future()
+    outcome: Future[Any] = Future()
 
     def run() -> None:
         try:

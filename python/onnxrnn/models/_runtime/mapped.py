@@ -31,6 +31,10 @@ def _streams(x: Tensor) -> tuple[Tensor, list[int]]:
     return x.detach(), [level for level, _ in maps]
 
 
+def has_no_streams(x: Tensor) -> bool:
+    return is_mapped(x) and _streams(x)[0].numel() == 0 < x.numel()
+
+
 def common(x: Tensor) -> Tensor | None:
     """The value that all streams have, if they agree."""
     if not is_mapped(x):
