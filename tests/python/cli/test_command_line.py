@@ -180,7 +180,7 @@ def test_bench_times_the_forms_that_it_can_make(command):
         ("convert empty.onnx -o out.pt2", "not a complete ONNX model"),
         ("convert small.onnx", "-o/--output"),
         ("convert small.onnx -o out.pt --aot", "--aot needs an output that ends in .pt2"),
-        ("convert small.onnx -o out.bin", "ending in .pt or .pt2"),
+        ("convert small.onnx -o out.bin", "ending in .onnxrnn, .pt or .pt2"),
         ("convert small.onnx -o absent/out.pt2", "folder 'absent' does not exist"),
         ("convert small.onnx -o out.pt2 --constant sr", "expected INPUT=VALUE"),
         ("convert small.onnx -o out.pt2 --constant x=fast", "expected a number"),

@@ -139,7 +139,7 @@ def test_other_commands_name_what_exists(page):
         ('python3 -m pip install "onnxrnn[verify,all] @ git+URL" --group none', ["all", "none"]),
         (".venv/bin/python scripts/check_installation.py --keep a \\\n --fast", ["--fast"]),
         ("python benchmarks/none.py", ["benchmarks/none.py"]),
-        ("cmake -S examples/c -DONNXRNN_OPS=ON -DONNXRNN_OP=ON", ["examples/c", "ONNXRNN_OP"]),
+        ("cmake -S examples/d -DONNXRNN_OPS=ON -DONNXRNN_OP=ON", ["examples/d", "ONNXRNN_OP"]),
         ("pytest -m gpu tests/python", ["gpu"]),
     ],
 )
