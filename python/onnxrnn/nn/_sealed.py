@@ -122,7 +122,7 @@ class FrozenFeedforward(Sealed, PackedFeedforward):
             raise RuntimeError(
                 f"{self} cannot hold these weights, of shapes {shapes}, as {storage}"
             )
-        return {"packed": packed.packed, "empty": self.empty}
+        return {"packed": packed.packed, "empty": own_parameters(self)["empty"]}
 
 
 def pack_feedforward(layer: Any, storage: torch.dtype, is_part: bool) -> None:

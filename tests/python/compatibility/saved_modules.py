@@ -321,6 +321,26 @@ class TestingClasses(torch.nn.Module):
         return [x]
 
 
+_DIVISION = """
+<ir_version: 10, opset_import: ["" : 18]>
+division (int64[N] a, int64[N] b) => (y) { y = Div(a, b) }
+"""
+
+
+class NamedFunctions(torch.nn.Module):
+    """Its parts' pickles name an integer division, and the hooks that `freeze` adds."""
+
+    def __init__(self):
+        super().__init__()
+        layers = torch.nn.Sequential(*(torch.nn.Linear(I, I) for _ in range(3)))
+        layers[1].weight, layers[2].form = layers[0].weight, "own"
+        self.frozen = onnxrnn.freeze(layers)
+        self.divide = onnxrnn.convert(_with_weights(_DIVISION, {}))
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> list[torch.Tensor]:
+        return [self.frozen(x), self.divide(lengths * 7, 1 - 2 * lengths)]
+
+
 CASES = {
     "operators": Operators,
     "layers": Layers,
@@ -338,6 +358,8 @@ CASES = {
     "frozen_short_convolution": lambda: ShortConvolution(onnxrnn.freeze),
     "accelerated_subclass": lambda: onnxrnn.accelerate(TestingClasses()),
     "frozen_subclass": lambda: onnxrnn.freeze(TestingClasses()),
+    "named_functions": NamedFunctions,
 }
 # These are saved only as state dicts and pickles.
 PICKLED_ONLY = {*CONVERSIONS, *(name for name in CASES if "short" in name or "subclass" in name)}
+PICKLED_ONLY.add("named_functions")

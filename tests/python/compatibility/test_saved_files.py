@@ -26,6 +26,8 @@ def assert_gives_the_saved_outputs(module, path):
 
 
 def contents(path):
+    if not zipfile.is_zipfile(path):
+        return path.read_bytes()
     with zipfile.ZipFile(path) as archive:
         return b"\n".join(map(archive.read, archive.namelist()))
 
@@ -75,6 +77,16 @@ def test_pickled_layers(path):
     for name, layer in torch.load(path, weights_only=False).items():
         setattr(module, name, layer)
     assert_gives_the_saved_outputs(module, path)
+
+
+def test_pickled_hooks_still_run():
+    path = SAVED / "0.3.0" / "named_functions" / "pickled_children.pth"
+    assert all(x in contents(path) for x in (b"divide_integers", b"load_tied", b"pack_as_saved"))
+    frozen = torch.load(path, weights_only=False)["frozen"]
+    layers = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(3)))
+    layers[1].weight = layers[0].weight
+    frozen.load_state_dict({key: x for key, x in layers.state_dict().items() if key != "1.weight"})
+    assert_same(frozen(x := torch.randn(2, 3)), layers(x))
 
 
 @pytest.mark.parametrize("name", ["script.pt", "program.pt2"])

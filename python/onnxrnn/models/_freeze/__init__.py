@@ -23,6 +23,7 @@ from .._copying import memo_for
 from .._over_time import OverTime
 from .computed_weights import settle_weights
 from .graphs import pack_graph
+from .once_packed import pack_as_saved
 
 _FEEDFORWARD = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 
@@ -75,6 +76,8 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
     sealed = {name for name, each in result.named_modules() if isinstance(each, Sealed)}
     if tied := [keys for keys in tied if any(key.rpartition(".")[0] in sealed for key in keys)]:
         result.register_load_state_dict_pre_hook(functools.partial(load_tied, tied))
+    if left := _left_for_their_users(result, asked):
+        result.register_load_state_dict_pre_hook(functools.partial(pack_as_saved, left, weights))
     for doubt in sorted(doubts) if len(sealed) > _count_packed(module) else ():
         warnings.warn(
             f"{doubt}, and a layer that onnxrnn.freeze has packed is of a subclass, without its "
@@ -96,6 +99,17 @@ def _tied_weights(model: nn.Module) -> list[list[str]]:
         for key, parameter in module.named_parameters(place, recurse=False, remove_duplicate=False):
             keys.setdefault(id(parameter), []).append(key)
     return [group for group in keys.values() if len(group) > 1]
+
+
+def _left_for_their_users(model: nn.Module, asked: dict[nn.Module, str]) -> dict[str, str]:
+    """By name, why layers were left that version 0.2.0 may have packed."""
+    reasons = {
+        name: asked.get(layer) or _taken_name(layer)
+        for name, layer in model.named_modules()
+        if isinstance(layer, (nn.RNNBase, nn.RNNCellBase, *_FEEDFORWARD))
+        and not isinstance(layer, Sealed)
+    }
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
 def _count_packed(model: nn.Module) -> int:
