@@ -212,8 +212,10 @@ class Lowering:
                 self.assign(whole, self.places(whole))
         result = op(*args, **kwargs)
         results = tensors_in(result)
-        if any(x.numel() for x in results) or not results:
+        may_grow = torch.Tag.dynamic_output_shape in op.tags  # for other inputs than the examples
+        if any(x.numel() for x in results) or not results or may_grow:
             settings = {k: x for k, x in kwargs.items() if prefix or k not in _SEEN_IN_RESULT}
+            settings = {k: x for k, x in settings.items() if all(x is not y for y in written)}
             lowered = rule(self, results[0] if len(results) == 1 else results, *args, **settings)
             if lowered is NotImplemented:
                 return self.decompose(op, args, kwargs)
@@ -235,8 +237,12 @@ class Lowering:
         try:
             with Interceptor(self.call):
                 parts = formula(*args, **kwargs)
+        except (IndexError, RuntimeError):  # a formula may take less than its operator does
+            parts = NotImplemented
         finally:
             self._decomposing.pop()
+        if parts is NotImplemented:
+            raise NotHeld("it has no instruction for these arguments")
         if is_in_place:
             return parts
         for x, part in zip(tensors_in(result), tensors_in(parts), strict=False):

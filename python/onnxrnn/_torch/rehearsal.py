@@ -65,14 +65,29 @@ class _Mode(TorchDispatchMode):
 
 
 class Interceptor(_Mode):
-    """Within it, `handler(op, args, kwargs)` takes each of this thread's operators."""
+    """Within it, `handler(op, args, kwargs)` takes each of this thread's operators.
+
+    A composite one comes as its parts. In inference mode, and within another handler, torch would
+    give it whole, and then `reshape` or `to` would pass for a view even when it copies.
+    """
 
     def __init__(self, handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()
         self._handler = handler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_only_composite(op):
+            with self:
+                return op._op_dk(_COMPOSITE, *args, **kwargs or {})
         return self._handler(op, args, kwargs or {})
+
+
+@functools.cache
+def _is_only_composite(op: Any) -> bool:
+    if not isinstance(op, torch._ops.OpOverload) or not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has(_COMPOSITE) and not any(map(has, ("CPU", "CompositeExplicitAutograd")))
 
 
 class Rehearsal(_Mode):

@@ -1,6 +1,7 @@
 """Operators with indices. Constant ones make a move, and those from data are checked."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -44,10 +45,14 @@ def _along(x: Value, axes: list[int], index: Value) -> Value:
     return rows.reshape(*index.shape, *rest)
 
 
+def _refuse_masks(indices: Iterable[Tensor]) -> None:
+    if any(index.dtype in (torch.bool, torch.uint8) for index in indices):
+        raise NotHeld("the size of what a mask selects depends on an input")
+
+
 def _flat_index(lowering: Any, x: Tensor, indices: list[Any]) -> tuple[list[int], Value]:
     axes = [axis for axis, index in enumerate(indices) if index is not None]
-    if any(indices[axis].dtype in (torch.bool, torch.uint8) for axis in axes):
-        raise NotHeld("the size of what a mask selects depends on an input")
+    _refuse_masks([indices[axis] for axis in axes])
     flat: Any = None
     for axis in axes:
         own = _checked(lowering.value(indices[axis]), x.size(axis), may_count_back=True)
@@ -62,6 +67,8 @@ def _first_axis(axes: list[int]) -> int:
 
 @lowers("index", "_unsafe_index")
 def index(lowering: Any, out: Tensor, x: Tensor, indices: list[Any]) -> Any:
+    if not out.numel():
+        return _refuse_masks(filter(lowering.varies, indices))
     if not any(map(lowering.varies, indices)):
         return as_places(torch.ops.aten.index(as_numbers(lowering, x, x.dtype), indices))
     axes, flat = _flat_index(lowering, x, indices)

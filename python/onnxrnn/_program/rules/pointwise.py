@@ -213,22 +213,35 @@ _LOGIC: dict[str, Callable[..., Value]] = {
 }
 
 
-def _formula(formula: Any, lowering: Any, out: Tensor, *args: Any, **kwargs: Any) -> Value:
-    dtype = out.dtype
-    if dtype.is_floating_point and any(
-        isinstance(x, Tensor) and x.dim() and x.dtype == torch.float64 for x in args
-    ):
-        dtype = torch.float64  # a write in place rounds only its result
+def _computed_in(name: str, out: Tensor, args: Any, kwargs: Any) -> torch.dtype:
+    """A write in place, or to `out`, converts only its result."""
+    if all(x.dtype == out.dtype for x in args if isinstance(x, Tensor)):
+        return out.dtype
+    ones = (torch.ones_like(x) if isinstance(x, Tensor) else x for x in args)
+    return getattr(torch.ops.aten, name)(*ones, **kwargs).dtype
+
+
+def _formula(name: str, lowering: Any, out: Tensor, *args: Any, **kwargs: Any) -> Value:
+    dtype = _computed_in(name, out, args, kwargs)
+    is_integer = not dtype.is_floating_point and dtype != torch.bool
 
     def read(x: Any) -> Any:
-        return lowering.value(x, dtype) if isinstance(x, Tensor) else x
+        """torch truncates and wraps a scalar, which has no say in the type."""
+        if isinstance(x, Tensor):
+            is_narrowed = is_integer and torch.promote_types(x.dtype, dtype) != dtype
+            return lowering.cast(x, dtype) if is_narrowed else lowering.value(x, dtype)
+        if is_integer and isinstance(x, int | float):
+            is_bound = name.startswith(("clamp", "hardtanh"))  # which may lie beyond the type
+            return int(x) if is_bound else torch.tensor(int(x), device="cpu").to(dtype).item()
+        return x
 
     values = [read(x) for x in args]
     first = next(x for x in values if isinstance(x, Value)).like(values[0])
-    result = formula(first, *values[1:], **{key: read(x) for key, x in kwargs.items()})
+    result = _FORMULAS[name](first, *values[1:], **{key: read(x) for key, x in kwargs.items()})
+    result = result.call("ne", 0) if dtype == torch.bool else wrapped(result, dtype)
     if dtype != out.dtype:
-        return lowering.value(out).at(result.places).call("mul", 1)
-    return result.call("ne", 0) if dtype == torch.bool else wrapped(result, dtype)
+        return wrapped(lowering.value(out).at(result.places).call("mul", 1), out.dtype)
+    return result
 
 
 def _comparison(formula: Any, lowering: Any, out: Tensor, a: Tensor, b: Any = None) -> Value:
@@ -245,8 +258,8 @@ def _logic(formula: Any, is_bitwise: bool, lowering: Any, out: Tensor, *args: An
     return formula(*(lowering.cast(torch.as_tensor(x), torch.bool) for x in args))
 
 
-for _name, _each in _FORMULAS.items():
-    RULES[_name] = functools.partial(_formula, _each)
+for _name in _FORMULAS:
+    RULES[_name] = functools.partial(_formula, _name)
 for _name, _each in _COMPARISONS.items():
     RULES[_name] = functools.partial(_comparison, _each)
 for _name, _each in _LOGIC.items():
@@ -276,3 +289,10 @@ def reading(lowering: Any, *_: Any) -> None:
 @lowers("nonzero", "masked_select", "_unique2", "unique_consecutive", "unique_dim", "bincount")
 def sized_by_data(lowering: Any, *_: Any, **__: Any) -> None:
     raise NotHeld("the size of its result depends on an input")
+
+
+@lowers("linspace", "logspace")
+def spaced(lowering: Any, out: Tensor, *_: Any, **__: Any) -> Any:
+    if not out.is_floating_point():  # torch's formula rounds otherwise than its kernel
+        raise NotHeld("it has an instruction only for floats")
+    return NotImplemented

@@ -74,6 +74,8 @@ def product(lowering: Any, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | Non
 def product_and_sum(
     lowering: Any, out: Tensor, c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
 ) -> Value:
+    if not out.is_floating_point():
+        alpha, beta = int(alpha), int(beta)
     is_bias = b.dim() == 2 and c.shape in ((b.size(1),), (1, b.size(1))) and not lowering.varies(c)
     if is_bias and alpha == beta == 1:
         return product(lowering, out, a, b, c.flatten())

@@ -24,6 +24,8 @@ def _reduction(name: str, lowering: Any, out: Tensor, x: Tensor, dim: Any = None
     value, axes = lowering.cast(x, out.dtype), _axes(x, dim)
     if name == "mean":
         return value.mean(axes).reshape(*out.shape)
+    if out.dtype == torch.bool and name == "sum":
+        name = "amax"
     if value.is_integer and name in ("sum", "prod"):
         abs(value).clamp(int(name == "prod")).reduce(
             name, axes
@@ -256,6 +258,19 @@ def _max_pool(
     ]
 
 
+def _adaptive_max_pool(lowering: Any, outs: Any, x: Tensor, sizes: list[int]) -> Any:
+    if math.prod(sizes) == 1:  # torch's formula also has the indices
+        return NotImplemented
+    value = lowering.value(x)
+    for axis, count in enumerate(sizes, x.dim() - len(sizes)):
+        bounds = np.arange(count + 1) * x.size(axis)
+        first, last = bounds[:-1, None] // count, (bounds[1:, None] - 1) // count
+        taps = np.minimum(first + np.arange((last - first).max() + 1), last)
+        value = value.at(value.places.take(taps, axis)).reduce("amax", [axis + 1])
+        value = value.at(value.places.squeeze(axis + 1))
+    return [value, None]
+
+
 def _average_pool(
     rank: int,
     lowering: Any,
@@ -277,4 +292,5 @@ def _average_pool(
 
 for _rank in (2, 3):
     RULES[f"max_pool{_rank}d_with_indices"] = functools.partial(_max_pool, _rank)
+    RULES[f"adaptive_max_pool{_rank}d"] = _adaptive_max_pool
     RULES[f"avg_pool{_rank}d"] = functools.partial(_average_pool, _rank)
