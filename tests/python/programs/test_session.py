@@ -238,3 +238,15 @@ print([session.run(None, feed) for _ in range(2)][1][0].shape, session)
 def test_it_needs_no_onnx_runtime():
     printed = run_python("-c", _WITHOUT_ONNX_RUNTIME, shared_path("models", "dtln_1.onnx"))
     assert "(1, 1, 257)" in printed and "last call: fused" in printed
+
+
+def test_a_scalar_given_with_one_axis_and_options_of_providers():
+    path, runs = zoo_entry("silero_vad")
+    ours, theirs = (
+        make(path, None, ["CPUExecutionProvider"], [{}])
+        for make in (onnxrnn.InferenceSession, onnxruntime.InferenceSession)
+    )
+    feed = runs[0] | {"sr": np.array([16000])}
+    for _ in range(4):
+        assert_same_results(ours.run(None, feed), theirs.run(None, feed))
+    assert form_of(ours) == "fused"

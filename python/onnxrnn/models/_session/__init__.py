@@ -40,7 +40,7 @@ class InferenceSession:
     Args:
         path_or_bytes: An ONNX model that `convert` takes.
         sess_options: ONNX Runtime's `SessionOptions`. Only `intra_op_num_threads` counts.
-        providers: As in ONNX Runtime. The model runs on the CPU in any case.
+        providers, provider_options: As in ONNX Runtime. The model runs on the CPU in any case.
         weights: How the weights are stored, as in `freeze`.
     """
 
@@ -49,6 +49,7 @@ class InferenceSession:
         path_or_bytes: str | os.PathLike[str] | bytes,
         sess_options: Any = None,
         providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Any] | None = None,
         *,
         weights: torch.dtype = torch.float32,
     ) -> None:

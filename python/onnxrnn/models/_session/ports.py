@@ -91,4 +91,5 @@ def _checked(value: Any, kind: TypeProto, label: str) -> Any:
         raise TypeError(f"{label} must be a NumPy array, got {type(value).__name__}")
     if value.dtype != dtype:
         raise TypeError(f"{label} must have dtype {dtype}, got {value.dtype}")
-    return value
+    is_scalar = kind.tensor_type.HasField("shape") and not kind.tensor_type.shape.dim
+    return value.reshape(()) if is_scalar and value.shape == (1,) else value  # as many give `sr`

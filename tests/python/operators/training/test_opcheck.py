@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.library import opcheck
 
+import onnxrnn
 from support.cases import DEVICES, ONE_FOR_EACH_OP, each_trainable_op, make_case, route
 from support.gradients import assert_near, expected_gradients, seed_for
 
@@ -36,6 +37,7 @@ def test_every_operator_is_covered_here():
     others = {"inference_lstm", "_checked_lengths", "_force_route", "_check_packed"}
     others |= {"_packed_lstm", "_packed_rnn"}  # test_prepack.py checks these
     others |= {"_pack_feedforward", "_packed_feedforward"}  # test_feedforward.py
+    others |= {"_run_program", "_check_program", "_time_program", "_program_names"}
     others |= {f"_pack_{prefix}{op}" for prefix in ("", "nn_") for op in ("lstm", "gru", "rnn")}
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("onnxrnn::")}
     covered = {*layers, *(f"_{layer}_backward" for layer in layers), *others}
@@ -65,6 +67,11 @@ def test_a_backward_operator_that_is_itself_differentiated():
     assert set(results.values()) == {"SUCCESS"}
     with pytest.raises(Exception, match="take second derivatives outside"):
         torch.library.opcheck(operator, arguments, keywords, test_utils="test_aot_dispatch_dynamic")
+
+
+def test_a_step_program():
+    fused = onnxrnn.fuse(torch.nn.GRUCell(3, 4), (x := torch.randn(2, 3),))
+    assert_passes(overload("_run_program"), (fused.packed, [x], fused.form, 0), {})
 
 
 @each_device
