@@ -41,6 +41,7 @@ FUNCTIONS = {
         torch.addmv(x[0, :, 0].long(), x[0].long(), y[0, 0].long(), beta=0.5, alpha=2.5),
     ),
     "a sum of truths": lambda x, y: (x > 0).sum(0, dtype=torch.bool) * 1.5,
+    "infinity beside NaN": lambda x, y: (x / 0).hypot(y.log()),
     "uneven pools": lambda x, y: (
         F.adaptive_max_pool1d(x, 3),
         F.adaptive_max_pool2d(x, (7, 2)),
@@ -81,6 +82,7 @@ def test_a_forward_in_inference_mode():
         (lambda x, y: F.adaptive_max_pool1d(x, 3, True)[1] + 1, "a pool's indices"),
         (lambda x, y: x.index_fill(1, torch.tensor([-1]), y[0, 0, 0]), "aten.index_fill"),
         (lambda x, y: torch.linspace(x[0, 0, 0], 9, 5, dtype=torch.int64), "aten.linspace"),
+        (lambda x, y: F.interpolate(narrow(x).byte()[None], 3, mode="bilinear"), "only for floats"),
     ],
 )
 def test_it_is_refused(function, message):

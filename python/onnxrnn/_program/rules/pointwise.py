@@ -88,6 +88,10 @@ def _cosh(x: Value) -> Value:
     return root * 0.5 * root + 0.5 / root / root
 
 
+def _is_inf(x: Value) -> Value:
+    return abs(x).call("eq", math.inf)
+
+
 def _hypot(a: Value, b: Value) -> Value:
     high, low = abs(a).clamp(abs(b)), abs(a).clamp(None, abs(b))
     ratio = low.call("eq", high).where(1, low / high)
@@ -158,7 +162,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "log2": lambda x: x.call("log") / math.log(2),
     "log10": lambda x: x.call("log") / math.log(10),
     "logaddexp": _logaddexp,
-    "hypot": _hypot,
+    "hypot": lambda a, b: (_is_inf(a) | _is_inf(b)).where(math.inf, _hypot(a, b)),
     "tan": lambda x: x.call("sin") / x.call("cos"),
     "asin": lambda x: x.call("atan2", ((1 - x) * (1 + x)).call("sqrt")),
     "acos": lambda x: ((1 - x) * (1 + x)).call("sqrt").call("atan2", x),
@@ -201,7 +205,7 @@ _COMPARISONS: dict[str, Callable[..., Value]] = {
     "gt": operator.gt,
     "ge": operator.ge,
     "isnan": lambda x: x.call("ne", x),
-    "isinf": lambda x: abs(x).call("eq", math.inf),
+    "isinf": _is_inf,
     "signbit": lambda x: x.like(1).call("copysign", x) < 0,
 }
 
@@ -291,8 +295,8 @@ def sized_by_data(lowering: Any, *_: Any, **__: Any) -> None:
     raise NotHeld("the size of its result depends on an input")
 
 
-@lowers("linspace", "logspace")
-def spaced(lowering: Any, out: Tensor, *_: Any, **__: Any) -> Any:
+@lowers("linspace", "logspace", "upsample_bilinear2d", "upsample_bicubic2d")
+def only_of_floats(lowering: Any, out: Tensor, *_: Any, **__: Any) -> Any:
     if not out.is_floating_point():  # torch's formula rounds otherwise than its kernel
         raise NotHeld("it has an instruction only for floats")
     return NotImplemented
