@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from onnxrnn._torch.operators import composite_of
 from onnxrnn._torch.rehearsal import Interceptor, place_of_users_code, tensors_in
 
 from .code import NotHeld
@@ -113,9 +112,6 @@ class Recording:
         if not hasattr(op, "is_view"):
             self.obstacle = f"{op}, which has no instruction"
             return op(*args, **kwargs)
-        if formula := composite_of(op):  # which arrives whole only in inference mode
-            with self._modes[1]:
-                return formula(*args, **kwargs)
         if op.is_view and op.overloadpacket.__name__ not in _LAZY_VIEWS:
             self.ref(args[0])
             return op(*args, **kwargs)

@@ -43,21 +43,10 @@ def decomposition_of(overload: Any) -> Callable[..., Any] | None:
         return formula
     if overload.namespace == "prims":
         return below_modes(overload)
-    return _kernel(overload, torch._C.DispatchKey.CompositeImplicitAutograd)
-
-
-def _kernel(overload: Any, key: Any) -> Callable[..., Any] | None:
-    has_it = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
-    return functools.partial(overload._op_dk, key) if has_it else None
-
-
-@functools.cache
-def composite_of(overload: Any) -> Callable[..., Any] | None:
-    """The kernel of an operator that is nothing but calls of others."""
-    keys = torch._C.DispatchKey
-    if not torch._C._dispatch_has_kernel(overload.name()) or _kernel(overload, keys.CPU):
-        return None
-    return _kernel(overload, keys.CompositeImplicitAutograd)
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key):
+        return functools.partial(overload._op_dk, key)
+    return None
 
 
 def below_modes(overload: Any) -> Callable[..., Any]:

@@ -88,6 +88,10 @@ def _cosh(x: Value) -> Value:
     return root * 0.5 * root + 0.5 / root / root
 
 
+def _is_inf(x: Value) -> Value:
+    return abs(x).call("eq", math.inf)
+
+
 def _hypot(a: Value, b: Value) -> Value:
     high, low = abs(a).clamp(abs(b)), abs(a).clamp(None, abs(b))
     ratio = low.call("eq", high).where(1, low / high)
@@ -158,7 +162,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "log2": lambda x: x.call("log") / math.log(2),
     "log10": lambda x: x.call("log") / math.log(10),
     "logaddexp": _logaddexp,
-    "hypot": _hypot,
+    "hypot": lambda a, b: (_is_inf(a) | _is_inf(b)).where(math.inf, _hypot(a, b)),
     "tan": lambda x: x.call("sin") / x.call("cos"),
     "asin": lambda x: x.call("atan2", ((1 - x) * (1 + x)).call("sqrt")),
     "acos": lambda x: ((1 - x) * (1 + x)).call("sqrt").call("atan2", x),
@@ -200,7 +204,7 @@ _COMPARISONS: dict[str, Callable[..., Value]] = {
     "gt": operator.gt,
     "ge": operator.ge,
     "isnan": lambda x: x.call("ne", x),
-    "isinf": lambda x: abs(x).call("eq", math.inf),
+    "isinf": _is_inf,
     "signbit": lambda x: x.like(1).call("copysign", x) < 0,
 }
 
@@ -212,22 +216,35 @@ _LOGIC: dict[str, Callable[..., Value]] = {
 }
 
 
-def _formula(formula: Any, lowering: Any, out: Tensor, *args: Any, **kwargs: Any) -> Value:
-    dtype = out.dtype
-    if dtype.is_floating_point and any(
-        isinstance(x, Tensor) and x.dim() and x.dtype == torch.float64 for x in args
-    ):
-        dtype = torch.float64  # a write in place rounds only its result
+def _computed_in(name: str, out: Tensor, args: Any, kwargs: Any) -> torch.dtype:
+    """A write in place, or to `out`, converts only its result."""
+    if all(x.dtype == out.dtype for x in args if isinstance(x, Tensor)):
+        return out.dtype
+    ones = (torch.ones_like(x) if isinstance(x, Tensor) else x for x in args)
+    return getattr(torch.ops.aten, name)(*ones, **kwargs).dtype
+
+
+def _formula(name: str, lowering: Any, out: Tensor, *args: Any, **kwargs: Any) -> Value:
+    dtype = _computed_in(name, out, args, kwargs)
+    is_integer = not dtype.is_floating_point and dtype != torch.bool
 
     def read(x: Any) -> Any:
-        return lowering.value(x, dtype) if isinstance(x, Tensor) else x
+        """torch truncates and wraps a scalar, which has no say in the type."""
+        if isinstance(x, Tensor):
+            is_narrowed = is_integer and torch.promote_types(x.dtype, dtype) != dtype
+            return lowering.cast(x, dtype) if is_narrowed else lowering.value(x, dtype)
+        if is_integer and isinstance(x, int | float):
+            is_bound = name.startswith(("clamp", "hardtanh"))  # which may lie beyond the type
+            return int(x) if is_bound else torch.tensor(int(x), device="cpu").to(dtype).item()
+        return x
 
     values = [read(x) for x in args]
     first = next(x for x in values if isinstance(x, Value)).like(values[0])
-    result = formula(first, *values[1:], **{key: read(x) for key, x in kwargs.items()})
+    result = _FORMULAS[name](first, *values[1:], **{key: read(x) for key, x in kwargs.items()})
+    result = result.call("ne", 0) if dtype == torch.bool else wrapped(result, dtype)
     if dtype != out.dtype:
-        return lowering.value(out).at(result.places).call("mul", 1)
-    return result.call("ne", 0) if dtype == torch.bool else wrapped(result, dtype)
+        return wrapped(lowering.value(out).at(result.places).call("mul", 1), out.dtype)
+    return result
 
 
 def _comparison(formula: Any, lowering: Any, out: Tensor, a: Tensor, b: Any = None) -> Value:
@@ -244,8 +261,8 @@ def _logic(formula: Any, is_bitwise: bool, lowering: Any, out: Tensor, *args: An
     return formula(*(lowering.cast(torch.as_tensor(x), torch.bool) for x in args))
 
 
-for _name, _each in _FORMULAS.items():
-    RULES[_name] = functools.partial(_formula, _each)
+for _name in _FORMULAS:
+    RULES[_name] = functools.partial(_formula, _name)
 for _name, _each in _COMPARISONS.items():
     RULES[_name] = functools.partial(_comparison, _each)
 for _name, _each in _LOGIC.items():
@@ -275,3 +292,10 @@ def reading(lowering: Any, *_: Any) -> None:
 @lowers("nonzero", "masked_select", "_unique2", "unique_consecutive", "unique_dim", "bincount")
 def sized_by_data(lowering: Any, *_: Any, **__: Any) -> None:
     raise NotHeld("the size of its result depends on an input")
+
+
+@lowers("linspace", "logspace", "upsample_bilinear2d", "upsample_bicubic2d")
+def only_of_floats(lowering: Any, out: Tensor, *_: Any, **__: Any) -> Any:
+    if not out.is_floating_point():  # torch's formula rounds otherwise than its kernel
+        raise NotHeld("it has an instruction only for floats")
+    return NotImplemented

@@ -50,7 +50,7 @@ class Plans:
         return plan
 
     def for_one_stream(self, forms: tuple[Form, ...]) -> tuple[tuple[Form, ...], list[int]] | None:
-        """If the frame has several streams that stay apart: the forms of one, and each port's axis."""
+        """If a frame has several streams that stay apart: one's forms, and each port's axis."""
         free = [
             (i, axis, size)
             for i, (declared, (shape, _, _)) in enumerate(
