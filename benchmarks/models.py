@@ -25,7 +25,15 @@ from timing import Report, microseconds
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 GROUPS = {
-    "One frame": ("silero_vad", "dtln_1", "dtln_aec_1", "gtcrn", "fastenhancer_t", "ulunas", "bsrnn_xxt"),
+    "One frame": (
+        "silero_vad",
+        "dtln_1",
+        "dtln_aec_1",
+        "gtcrn",
+        "fastenhancer_t",
+        "ulunas",
+        "bsrnn_xxt",
+    ),
     "Sequences": ("plc_nsnetv2", "ppocr_en_rec", "beatnet", "dfn3_enc", "pyannote_seg3"),
 }
 FORMS = ("Eager", "TorchScript", "AOTInductor")

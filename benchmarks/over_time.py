@@ -1,16 +1,14 @@
 """One-frame models over a recording and over many streams, beside loops, on one thread."""
 
-import argparse
 import statistics
 from functools import partial
-from pathlib import Path
 
 import onnxruntime
 import torch
 
 import onnxrnn
 from models import GROUPS, REPOSITORY, workload
-from timing import Report, microseconds, race
+from timing import Report, microseconds, parser, race
 
 FRAMES, TRAINED_FRAMES, STREAMS = 300, 100, 32
 
@@ -26,7 +24,7 @@ def looped(step, recording, states):
 
 
 def ratios(name, options):
-    path, entry, frame = workload(options.data, name)
+    path, entry, frame = workload(REPOSITORY.parent / "shared", name)
     states, constants = entry["states"], entry.get("constants", {})
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1
@@ -65,7 +63,7 @@ def ratios(name, options):
 
     calls["training"] = lambda: whole(*short.values())[0].sum().backward()
     calls["training loop"] = lambda: torch.stack(looped(in_torch, short, states)).sum().backward()
-    times = race(calls, options.rounds)
+    times = race(calls, max(options.rounds // 3, 1))
     return times["loop"] / FRAMES, [
         *(times["loop"] / times[form] for form in forms),
         *(times["each stream"] / times[f"{form} streams"] for form in forms),
@@ -74,17 +72,12 @@ def ratios(name, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=GROUPS["One frame"])
-    parser.add_argument("--data", type=Path, default=REPOSITORY.parent / "shared")
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
-    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
-    options = parser.parse_args()
+    options = parser(__doc__).parse_args()
     torch.set_num_threads(1)
     report, table = Report(options.output, "over_time"), []
     columns = ["ONNX Runtime", "`over_time`", "Frozen", "`vmap`", "Frozen", "Training"]
     report.table("A frame's time, and speed-ups.", ["Model", *columns])
-    for name in options.names:
+    for name in (name for name in GROUPS["One frame"] if options.only in name):
         seconds, row = ratios(name, options)
         table.append(row)
         report.row([name, microseconds(seconds), *(f"{ratio:.1f}x" for ratio in row)])

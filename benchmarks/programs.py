@@ -17,6 +17,7 @@ import torch
 
 import onnxrnn
 from frame_models import MODELS
+from loop_models import LOOP_MODELS, slanet
 from models import made_up
 from onnxrnn._program import format, passes
 from timing import Report, microseconds, parser, race
@@ -25,7 +26,7 @@ HERE = Path(__file__).resolve().parent
 DATA = HERE.parents[1] / "shared"
 ONE_FRAME = ["silero_vad", "dtln_1", "dtln_aec_1", "gtcrn", "fastenhancer_t", "ulunas", "bsrnn_xxt"]
 SEQUENCES = ["plc_nsnetv2", "ppocr_en_rec", "beatnet", "dfn3_enc", "pyannote_seg3"]
-LOOPS = ["nakdimon", "cntk_scan_lstm"]
+LOOPS = ["nakdimon", "cntk_scan_lstm", *LOOP_MODELS, "slanet"]
 STREAMS = 32
 
 # In a new process: seconds to import, seconds from there to the first result, and peak bytes.
@@ -56,6 +57,10 @@ class Case:
             self.inputs = tuple(0.3 * torch.randn(shape) for shape in model.SHAPES)
             names = [f"input_{index}" for index in range(len(self.inputs))]
             onnxrnn.to_onnx(model, self.inputs, self.path, input_names=names)
+        elif name in LOOPS[2:]:
+            self.path = folder / f"{name}.onnx"
+            feed = (LOOP_MODELS | {"slanet": slanet})[name](self.path)
+            names, self.inputs = list(feed), tuple(feed.values())
         else:
             entry = json.loads((DATA / "zoo" / "inputs.json").read_text())[name]
             self.path, self.constants = (

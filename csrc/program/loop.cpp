@@ -45,7 +45,13 @@ class Walk {
     for (int64_t done = 0; done < chunk.size() && goes_on; ++done) {
       const int64_t step = loop_.reverse ? chunk.end - 1 - done : chunk.begin + done;
       bind(loop_.stages[kStep], step, stepper_.ports());
-      check(stepper_.run(1));
+      const char* const fault = stepper_.run(1);
+      if (fault != nullptr && loop_.goes_on) {
+        chunk.end = step;
+        goes_on = false;
+        break;
+      }
+      check(fault);
       if ((is_long || done == 0) && interruption_.requested()) interruption_.throw_if_requested();
       goes_on = !loop_.goes_on || *place(*loop_.goes_on, step) != std::byte{0};
       if (!goes_on) chunk.end = step + 1;

@@ -47,7 +47,8 @@ struct Loop {
   std::optional<size_t> goes_on;         // a slot of one bool, which ends the loop if it is false
   std::function<void(cpu::Range)> fill;  // called as a chunk begins, with its steps
 
-  // Returns how many steps it took. Throws ArgumentError if the data are at fault.
+  // Returns how many steps it took. Throws ArgumentError if the data are at fault, except that a
+  // loop with `goes_on` just ends before a step that fails.
   int64_t run(int64_t steps, cpu::Machine machine) const;
 };
 

@@ -46,9 +46,11 @@ class Binding(NamedTuple):
     is_after: bool = False  # for a state: whether this is its value after the step
 
 
-def split(code: Code, states: Collection[Buffer], state_level: int) -> list[Code]:
+def split(
+    code: Code, states: Collection[Buffer], state_level: int, checks_early: bool = False
+) -> list[Code]:
     """`states` are the new ones. Only what leads from the old ones to those stays in STEP."""
-    leading = set(without_dead_code([each for each in code if each.targets], states))
+    leading = set(without_dead_code([x for x in code if x.targets or checks_early], states))
     stages: list[Code] = [[] for _ in range(FINISH + 1)]
     for each in code:
         level = level_of(each)

@@ -94,7 +94,7 @@ class Plan:
 
     def _loop(self, code: Code, bindings: dict[Buffer, Binding]) -> Loop:
         urgent = [x for x, (slot, after) in bindings.items() if after or slot.role == Role.GOES_ON]
-        return Loop(stages.split(code, urgent, STATE), bindings)
+        return Loop(stages.split(code, urgent, STATE, self._stops), bindings)
 
     def _loop_of_draws(self, lowering: Lowering, forward: Code) -> tuple[Loop, list[int]]:
         """It gives the random operators' results, so that the plain loop can repeat a call."""

@@ -1,5 +1,6 @@
 """`over_time`. Files written by `torch.save` name its class."""
 
+import contextlib
 import inspect
 import itertools
 import json
@@ -93,9 +94,12 @@ class OverTime(nn.Module):
             try:
                 plan = self._plans.for_frames(forms, any(map(mapped.has_no_streams, inputs)))
             except StateChanges as error:
-                if not is_first or is_compiling() or len(frames[0]) == 0:
-                    raise ValueError(str(error)) from None
-                return self._from_second_frame(inputs)
+                if not is_first:
+                    raise
+                if not is_compiling() and len(frames[0]) > 0:
+                    with contextlib.suppress(StateChanges):  # again
+                        return self._from_second_frame(inputs)
+                raise ValueError(str(error)) from None
             members = self._members_for(plan)
             if may_use_programs and plan.programs:
                 results = plan.programs.run(frames, states, members, 0)

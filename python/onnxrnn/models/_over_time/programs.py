@@ -77,7 +77,8 @@ class Programs:
             inputs = copies()
             try:
                 with Rehearsal(), Recording(inputs, _MOST_CALLS) as recording:
-                    refs = list(map(recording.ref, self._block(inputs + members)))
+                    results = self._block(inputs + members)
+                refs = list(map(recording.ref, results))
                 lowering = Lowering(recording, torch.float32, ONCE)
                 pairs = zip(recording.inputs, copies(), strict=True)
                 ports = [lowering.add_input("", ref.storage, x, ONCE) for ref, x in pairs]

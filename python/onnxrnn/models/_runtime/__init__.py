@@ -157,6 +157,16 @@ def normalise(
     return (centred * factor.reshape(by_channel) + shift.reshape(by_channel)).to(x.dtype)
 
 
+def pick_pixels(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """`index_select`, which leaves the channels last if they are, as packed convolutions want."""
+    is_captured = False
+    if not is_scripting():
+        is_captured = is_compiling() or is_tracing()
+    if not is_captured and x.dim() == 4 and axis >= 2 and x.stride(1) == 1:
+        return x.permute(0, 2, 3, 1).index_select(axis - 1, indices).permute(0, 3, 1, 2)
+    return x.index_select(axis, indices)
+
+
 def slice_by_data(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None
 ) -> Tensor:

@@ -75,9 +75,10 @@ def _while_loop(
     def goes_on(step: Tensor, proceed: Tensor, *_: Tensor) -> Tensor:
         return proceed & (step < limit)
 
-    def advance(step: Tensor, _: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+    def advance(step: Tensor, proceed: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
         outputs = loop.body([step, *values[:count], *_items(sequences, step), *inputs])
-        proceed, results = outputs[0], list(outputs[1:])  # torch 2.11 traces `*results` as a tuple
+        proceed = outputs[0] if loop.reads_condition else proceed
+        results = list(outputs[1:])  # torch 2.11 traces `*results` as a tuple
         for i in range(count, len(results)):
             size = results[i].numel()
             places = step * size + torch.arange(size, device=step.device)

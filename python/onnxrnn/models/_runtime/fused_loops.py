@@ -91,7 +91,8 @@ def run_ahead(
             ys, state = run_fused(plain)
             rows = [[_joined(y, axis) for y, axis in zip(ys[::-1], axes[::-1])][::-1]]  # noqa: B905
             count = len(ys[0]) if loop.reads_condition else end - done
-            goes_on = not loop.reads_condition or bool(ys[0][-1])
+            goes_on = not loop.reads_condition or bool(ys[0].all())
+            is_held = count == end - done  # or it ended before a step at which a guess failed
         except NotHeld as reason:
             rows = [list(y.values())[loop.reads_condition :] for y in plain.ys]
             state, count, goes_on = list(plain.state.values()), len(rows), not plain.has_stopped()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ... import _runtime
 from ..._graph.builder import Builder
 from ..._graph.helpers import cast, positive_axes
 from ..._graph.operation import Operation
@@ -127,7 +128,7 @@ def _nearest(b: Builder, op: Operation, positions: Any, scale: float | None) -> 
 
 def _pick(b: Builder, x: Any, axis: int, positions: Any, size: Size) -> Any:
     indices = b.call(torch.clamp, cast(b, positions, torch.int64), 0, b.subtract(size, 1))
-    return b.call(torch.index_select, x, axis, indices)
+    return b.call(_runtime.pick_pixels, x, axis, indices)
 
 
 def _interpolate(
