@@ -31,10 +31,10 @@ def normalised_cell(path):
 
 
 def greedy_decoder(path):
-    """It attends to 40 vectors, and ends when it has spent a budget, after about 190 words."""
+    """It attends to 40 vectors, and ends when it has spent a budget."""
     text = """(float[40, 96] memory, float[1, 96] first) => (float[T, 1, 80] all)
     <int64 most = {400}, bool yes = {1}, int64[1] start = {0}, float[1] none = {0},
-     float[1] budget = {8}> {
+     float[1] budget = {2}> {
     a, b, c, all = Loop<body = step(int64 i, bool go, float[1, 96] h, int64[1] word, float[1] spent)
       => (bool on, float[1, 96] new, int64[1] next, float[1] total, float[1, 80] chances) {
         scores = Gemm<transB = 1>(h, memory) shares = Softmax(scores) seen = MatMul(shares, memory)

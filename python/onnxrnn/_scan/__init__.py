@@ -70,7 +70,7 @@ def _scan(step: Step, xs: Any, state: Any, reverse: bool, strict: bool) -> tuple
 
 def may_fuse(loop: PlainLoop) -> bool:
     """In the other cases the plain loop is to be expected, and gets no warning."""
-    return may_run_programs([*loop.sequences.values(), *loop.state.values()]) and loop.steps > 1
+    return may_run_programs(loop.tensors()) and loop.steps > 1
 
 
 def may_run_programs(tensors: Sequence[Tensor]) -> bool:

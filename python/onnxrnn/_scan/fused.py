@@ -24,24 +24,28 @@ class DataNotHeld(NotHeld):
 
 def run_fused(loop: PlainLoop) -> tuple[Any, Any]:
     """Raises NotHeld with `loop` ready to go on."""
-    inputs = [*loop.sequences.values(), *loop.state.values()]
+    inputs = loop.tensors()
     if (found := find_plan(loop)) is None:
         return loop.results()
     plan, outside = found
-    inputs += [*outside, torch.randint(SEEDS, (), device="cpu") if plan.is_random else _NO_SEED]
+    return loop.nested(*run_plan(plan, loop, inputs + outside))
+
+
+def run_plan(plan: Plan, loop: PlainLoop, inputs: list[Tensor]) -> tuple[Any, Any]:
+    """The lists of ys and of states, for the xs, the first state and the tensors from outside."""
+    seed = torch.randint(SEEDS, (), device="cpu") if plan.is_random else _NO_SEED
     try:
         if plan.backward:
-            outputs = Scan.apply(plan, loop, *inputs)
+            outputs = Scan.apply(plan, loop, *inputs, seed)
         else:
             with torch.no_grad():
-                results = plan.forward.run(tuple(inputs), loop.steps, loop.reverse)
+                results = plan.forward.run((*inputs, seed), loop.steps, loop.reverse)
             outputs = [results[i] for i in plan.results]
     except RuntimeError as error:
         if not str(error).startswith(_OUR_ERRORS):
             raise
         raise DataNotHeld(f"these values: {str(error).removeprefix(_OUR_ERRORS)}") from None
-    count = len(loop.ys[0])
-    return loop.nested(outputs[:count], outputs[count:])
+    return outputs[: plan.ys], outputs[plan.ys :]
 
 
 class Scan(torch.autograd.Function):

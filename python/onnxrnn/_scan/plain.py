@@ -25,6 +25,9 @@ class PlainLoop:
         self.ys: list[Leaves] = []
         self.nests = {"xs": xs, "state": state, "y": None}
 
+    def tensors(self) -> list[Tensor]:
+        return [*self.sequences.values(), *self.state.values()]
+
     def has_stopped(self) -> bool:
         return self.stops and bool(self.ys) and not next(iter(self.ys[-1].values()))
 

@@ -31,6 +31,8 @@ class Plan:
         """`flags` says which xs and states need gradients, if any result has one."""
         self.text, self._stops = run.text, loop.stops
         self.counts = xs, states = len(loop.sequences), len(loop.state)
+        self.ys = len(run.outputs) - states
+        self.reads_values = any(isinstance(call.op, str) for call in run.recording.calls)
         self._packed = packed  # whose identities are in this plan's key
         outside = run.probe.outside
         recording, forward_calls = run.recording, len(run.recording.calls)

@@ -23,7 +23,7 @@ class Repeater:
     def __init__(self, loop: PlainLoop) -> None:
         """It keeps none of the loop's tensors."""
         self._step, self._reverse = loop.step, loop.reverse
-        self._paths = {"xs": list(loop.sequences), "state": list(loop.state), "y": list(loop.ys[0])}
+        self._paths = {"xs": list(loop.sequences), "state": list(loop.state)}
         self._nests = {
             name: filled(loop.nests[name], name, dict.fromkeys(self._paths[name], 0))
             for name in ("xs", "state")
@@ -48,7 +48,7 @@ class Repeater:
                 substitution = self._substitution(plan, own, outside)
                 with _same_draws(plan, inputs, loop), substitution:
                     leaves = leaves_of(loop.finish()[0], "y")
-        outputs = [*(leaves[path] for path in self._paths["y"]), *loop.state.values()]
+        outputs = [*(leaves[path] for path in loop.ys[0]), *loop.state.values()]
         pairs = [
             (x, g) for x, g in zip(outputs, given, strict=True) if g is not None and x.requires_grad
         ]

@@ -40,7 +40,7 @@ def test_a_loop_is_one_operator_for_any_length(first, monkeypatch):
     model, arrays = counted(), [floats(40, 2, 3), floats(first, 4)]
     for module in (onnxrnn.convert(model), onnxrnn.freeze(onnxrnn.convert(model))):
         assert_agrees(model, module, arrays)
-        assert calls_of("aten::sin", module, arrays) <= 3
+        assert calls_of("aten::sin", module, arrays) == (first == 1)
         with monkeypatch.context() as patch:
             patch.setattr(probing, "Plan", None)
             assert_agrees(model, module, *([floats(n, 2, 3), arrays[1]] for n in (2, 7, 300)))

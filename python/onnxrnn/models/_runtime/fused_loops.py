@@ -10,10 +10,12 @@ from torch import Tensor, fx
 
 from ..._program.code import NotHeld
 from ..._scan import may_fuse
-from ..._scan.fused import DataNotHeld, run_fused
+from ..._scan.fused import DataNotHeld, run_plan
 from ..._scan.plain import PlainLoop
-from ..._scan.probing import StateChanges
+from ..._scan.planning import Plan
+from ..._scan.probing import StateChanges, find_plan
 from ..._torch.modules import has_forward_hooks
+from ..._torch.operators import writes_to
 from .guesses import with_guesses
 
 _FEWEST_STEPS = 4
@@ -22,6 +24,7 @@ _FIRST_BLOCK = 1024  # of a loop that may stop, for whose results room is made b
 _FREE_PLANS = 4  # after these, sizes have to recur, or the loop has to be long
 _LONG = 256
 _MOST_SIZES = 256
+_MOST_PLANS = 16
 
 
 @dataclass
@@ -30,8 +33,10 @@ class _Notes:
 
     code: str
     guessing: fx.GraphModule | None
+    is_ours: bool  # whether it has no handler of the user's
     unchanged: set[int]  # the places of the values that it only passes on
     sizes: dict[Any, None] = field(default_factory=dict)
+    plans: dict[Any, tuple[Plan, list[int]]] = field(default_factory=dict)
     has_failed: bool = False  # on its data
 
 
@@ -48,7 +53,8 @@ def _notes_on(body: fx.GraphModule) -> _Notes:
             for place, result in enumerate(graph.output_node().args[0])
             if result in reads and result.target is operator.getitem and result.args[1] == place
         }
-        notes = _notes[body] = _Notes(body.code, with_guesses(body), unchanged)
+        is_ours = all(type(each).__name__ != "ImportedNode" for each in body.modules())
+        notes = _notes[body] = _Notes(body.code, with_guesses(body), is_ours, unchanged)
     return notes
 
 
@@ -69,6 +75,7 @@ def run_ahead(
     body = notes.guessing or loop.body
     places = [i for i in range(carried.start, carried.stop) if i not in notes.unchanged]
     others = list(values)
+    shared = [values[i] for i in sorted(notes.unchanged) if i > 0] + values[scanned.stop :]
 
     def step(x: list[Tensor], state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         given = list(others)
@@ -88,9 +95,11 @@ def run_ahead(
         if not may_fuse(plain):
             break
         try:
-            ys, state = run_fused(plain)
-            rows = [[_joined(y, axis) for y, axis in zip(ys[::-1], axes[::-1])][::-1]]  # noqa: B905
-            count = len(ys[0]) if loop.reads_condition else end - done
+            ys, state = _run(plain, notes, [*shared, *body.buffers()])
+            rows = [
+                [_joined(y, axis) for y, axis in zip(ys[loop.reads_condition :], axes, strict=True)]
+            ]
+            count = len(ys[0]) if loop.reads_condition else plain.steps
             goes_on = not loop.reads_condition or bool(ys[0].all())
             is_held = count == end - done  # or it ended before a step at which a guess failed
         except NotHeld as reason:
@@ -104,6 +113,35 @@ def run_ahead(
         for place, value in zip(places, state, strict=True):
             values[place] = value
     return slices, values[carried], done, goes_on
+
+
+def _run(plain: PlainLoop, notes: _Notes, shared: list[Tensor]) -> tuple[Any, Any]:
+    """On tensors of the same forms a graph runs the same operators, so it is probed only once."""
+    inputs, firsts = plain.tensors(), dict[int, int]()
+    forms = [(x.shape[1:], x.dtype, x.requires_grad) for x in plain.sequences.values()]
+    forms += [(x.shape, x.dtype, x.requires_grad) for x in (*plain.state.values(), *shared)]
+    key = (
+        *forms,
+        *(firsts.setdefault(id(x), i) for i, x in enumerate(shared)),
+        *((id(x), writes_to(x)) for x in shared if x.dtype == torch.uint8),  # packed weights
+        torch.is_grad_enabled(),
+    )
+    if known := notes.plans.get(key):
+        return run_plan(known[0], plain, inputs + [shared[i] for i in known[1]])
+    if (found := find_plan(plain)) is None:
+        plain.steps = len(plain.ys)
+        return plain.results()
+    plan, outside = found
+    are_apart = len({x.untyped_storage().data_ptr() for x in outside}) == len(outside)
+    if (
+        notes.is_ours
+        and are_apart
+        and not plan.reads_values
+        and firsts.keys() >= {*map(id, outside)}
+    ):
+        newest = key, (plan, [firsts[id(x)] for x in outside])
+        notes.plans = dict([*notes.plans.items(), newest][-_MOST_PLANS:])
+    return run_plan(plan, plain, inputs + outside)
 
 
 def _is_worth_it(loop: Any, steps: int, values: list[Tensor], scanned: slice) -> bool:

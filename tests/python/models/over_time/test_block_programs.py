@@ -36,9 +36,8 @@ def test_a_cell_that_is_spelled_out_leaves_no_loop_in_python(trains):
     whole, inputs = onnxrnn.over_time(module, STATES), (torch.randn(50, 1, 4), torch.randn(1, 4))
     assert_equals_loop(whole, module, *inputs)
     names = names_run_by(lambda: whole(*inputs))
-    assert (names.count("aten::tanh"), "aten::neg" in names) == (
-        (2, True) if trains else (0, False)
-    )
+    assert "aten::tanh" not in names
+    assert ("aten::neg" in names) == trains
 
 
 def test_weights_that_change_without_a_trace_count():
