@@ -9,7 +9,7 @@ from pathlib import Path
 import onnxrnn
 
 USUAL = ["inference", "packed", "int8", "training", "layers", "family", "programs", "scan"]
-USUAL += ["over_time"]
+USUAL += ["over_time", "autocast"]
 ALL = [*USUAL, "avx2", "variants", "loops", "sweep", "scaling", "gpu"]
 # ONNX Runtime has no such switch.
 AVX2_CAPS = {

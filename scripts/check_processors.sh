@@ -15,7 +15,7 @@ for name in avx2 avx512; do
   fi
 done
 
-for pair in Haswell:avx2 Nehalem:baseline; do
+for pair in Haswell:avx2 IvyBridge:baseline Nehalem:baseline; do
   emulate=(qemu-x86_64 -cpu "${pair%:*},check=off")
   echo "== ${pair%:*}"
   "${emulate[@]}" build/tests/tests/cpp/onnxrnn_tests --gtest_brief=1 --gtest_filter='-*Threads*'

@@ -3,6 +3,7 @@
 // large products over the whole chunk.
 
 #include "cpu/job.h"
+#include "cpu/panels.h"
 
 namespace onnxrnn::cpu {
 namespace {
@@ -46,6 +47,9 @@ class BackwardJob : public Job<T> {
         strips_(scratch.take<T>({parts, kStripUnits, strip_row_})),
         x_(wanted(kX) ? scratch.take<T>({chunk_rows_, x_row_}) : nullptr),
         held_(Base::take_held_states(scratch)),
+        pairs_(pair_kernels(problem, machine)),
+        rounded_row_(stride_for<T>(spec_.slots * width_ / 2)),
+        rounded_(pairs_ != nullptr ? scratch.take<T>({parts, kMaxRows, rounded_row_}) : nullptr),
         input_(prepare(spec_.input, sizes_.hidden, sizes_.input, wanted(kX), scratch)) {
     for (int stage = 0; stage < spec_.stages.count; ++stage) {
       if (spec_.stages[stage].matrix == kNoOperand) continue;
@@ -82,6 +86,7 @@ class BackwardJob : public Job<T> {
   struct Share {
     Range rows;
     Range units;
+    int part;
   };
 
   // The step that a stage ran in, and where its slots are.
@@ -96,8 +101,32 @@ class BackwardJob : public Job<T> {
   Share share(int64_t rows, int64_t units, int part) const {
     const int parts = crew_.parts();
     const int64_t tiles = Base::whole_vectors(units) / (kernels_.tile_vectors * lanes_);
-    if (tiles / 4 >= parts || rows / 3 < parts) return {{0, rows}, Base::share_of(units, part)};
-    return {piece_of(rows, part, parts), {0, units}};
+    if (tiles / 4 >= parts || rows / 3 < parts)
+      return {{0, rows}, Base::share_of(units, part), part};
+    return {piece_of(rows, part, parts), {0, units}, part};
+  }
+
+  // With bfloat16 products, these round an operand, and that multiplies.
+  void round_panels(T* panels, int64_t stride, Range columns, int64_t depth) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (pairs_ == nullptr) return;
+      pairs_->round_panels(panels + columns.begin / lanes_ * stride, stride,
+                           Base::whole_vectors(columns.size()) / lanes_, depth);
+    }
+  }
+  Rows<const T> rounded(Rows<const T> a, Rows<T> target, int64_t rows, int64_t depth) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (pairs_ == nullptr) return a;
+      pairs_->round_rows({a.data, a.stride, 1}, {target.data, target.stride, 1}, rows, depth);
+      return {target.data, target.stride};
+    }
+    return a;
+  }
+  void multiply(const Product<T>& product) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (pairs_ != nullptr) return pairs_->multiply(product);
+    }
+    kernels_.multiply(product);
   }
 
   Reversed<T> prepare(const ProductSpec& spec, int64_t units, int64_t columns, bool to_operand,
@@ -124,6 +153,7 @@ class BackwardJob : public Job<T> {
         std::fill_n(target + v * product.weight_panel + product.units * lanes_, gap * lanes_, T{0});
       }
     }
+    round_panels(product.weights, product.weight_panel, columns, product.depth);
   }
 
   // From the slots to the gradient of the product's left operand.
@@ -131,18 +161,23 @@ class BackwardJob : public Job<T> {
                      int64_t target_row, bool accumulate, bool last_first) const {
     if (product.weights == nullptr || own.units.size() == 0) return;
     for (int64_t row = own.rows.begin; row < own.rows.end; row += kMaxRows) {
+      const int64_t rows = std::min(kMaxRows, own.rows.end - row);
+      T* const room = pairs_ != nullptr ? rounded_ + own.part * kMaxRows * rounded_row_ : nullptr;
+      const Rows<const T> a =
+          rounded({slots + row * slot_row_ + product.spec->first_slot * width_, slot_row_},
+                  {room, rounded_row_}, rows, product.depth);
       Base::in_pieces(own.units, [&](Range units) {
-        kernels_.multiply({.a = slots + row * slot_row_ + product.spec->first_slot * width_,
-                           .a_row = slot_row_,
-                           .b = product.weights + units.begin / lanes_ * product.weight_panel,
-                           .b_panel = product.weight_panel,
-                           .c = target + row * target_row + units.begin,
-                           .c_row = target_row,
-                           .rows = std::min(kMaxRows, own.rows.end - row),
-                           .columns = Base::whole_vectors(units.size()),
-                           .depth = product.depth,
-                           .accumulate = accumulate,
-                           .last_first = last_first});
+        multiply({.a = a.data,
+                  .a_row = a.stride,
+                  .b = product.weights + units.begin / lanes_ * product.weight_panel,
+                  .b_panel = product.weight_panel,
+                  .c = target + row * target_row + units.begin,
+                  .c_row = target_row,
+                  .rows = rows,
+                  .columns = Base::whole_vectors(units.size()),
+                  .depth = product.depth,
+                  .accumulate = accumulate,
+                  .last_first = last_first});
       });
     }
   }
@@ -287,6 +322,7 @@ class BackwardJob : public Job<T> {
         kernels_.pack({View{saved + columns.begin, kElementTypeOf<T>, 0, Base::record_size_, 1},
                        rows, columns.size(), target, operand_panel_, lanes_});
       });
+      round_panels(product.operand, operand_panel_, columns, chunk.rows);
     };
     pack(input_);
     for (const Reversed<T>& product : stages_) pack(product);
@@ -314,16 +350,17 @@ class BackwardJob : public Job<T> {
         // Panels that adjoin make a plain transposition.
         kernels_.pack({View{slot + unit, kElementTypeOf<T>, 0, 1, slot_row_}, count, rows, strip,
                        lanes_, strip_row_});
-        kernels_.multiply({.a = strip,
-                           .a_row = strip_row_,
-                           .b = product.operand,
-                           .b_panel = operand_panel_,
-                           .c = static_cast<T*>(gate.data) + unit * gate.row,
-                           .c_row = gate.row,
-                           .rows = count,
-                           .columns = product.columns,
-                           .depth = rows,
-                           .accumulate = true});
+        rounded({strip, strip_row_}, {strip, strip_row_}, count, rows);
+        multiply({.a = strip,
+                  .a_row = strip_row_,
+                  .b = product.operand,
+                  .b_panel = operand_panel_,
+                  .c = static_cast<T*>(gate.data) + unit * gate.row,
+                  .c_row = gate.row,
+                  .rows = count,
+                  .columns = product.columns,
+                  .depth = rows,
+                  .accumulate = true});
       }
     }
   }
@@ -349,6 +386,9 @@ class BackwardJob : public Job<T> {
   T* const strips_;  // for each part, some units' slots, transposed
   T* const x_;       // the chunk's gradient of X
   T* const held_;    // the states' gradients, of the rows that skip a step
+  const PairKernels* const pairs_;
+  const int64_t rounded_row_;
+  T* const rounded_;  // for each part, some rows of slots in bfloat16
   const Reversed<T> input_;
   std::array<Reversed<T>, kMaxStages> stages_;
 };

@@ -33,6 +33,8 @@ struct Problem {
   // Whether a single step takes its weights from the end. It changes no result. Alternate it, and
   // each call begins with the weights that the last one left in cache.
   bool last_first = false;
+  // Whether the products may round their operands to bfloat16.
+  bool may_round = false;
 };
 
 // The records' shape is [D, T, N, record_size()].

@@ -39,7 +39,10 @@ class ForwardJob : public Job<T> {
         quantised_x_(chunk_rows_ * quantised_row(sizes_.input)),
         quantised_size_(quantised_x_ +
                         batch_rows_ * quantised_row(std::max(sizes_.hidden, sizes_.output))),
-        quantised_(is_quantised(problem) ? scratch.take<T>({parts, quantised_size_}) : nullptr),
+        pairs_(pair_kernels(problem, machine)),
+        quantised_(is_quantised(problem) || pairs_ != nullptr
+                       ? scratch.take<T>({parts, quantised_size_})
+                       : nullptr),
         input_(Base::weights_of(0, schedule.real_steps, 1, scratch)),
         packs_as_it_goes_(input_.fills_panels() && Base::batches() == 1 &&
                           batch_rows_ * dealt.rows[0].length <= chunk_rows_),
@@ -49,7 +52,9 @@ class ForwardJob : public Job<T> {
     const int64_t rows = schedule.real_steps / std::max<int64_t>(steps, 1);
     for (int stage = 0; stage < spec_.stages.count; ++stage) {
       stages_[stage] = Base::weights_of(1 + stage, rows, steps, scratch);
+      stages_[stage].round_with(pairs_);
     }
+    input_.round_with(pairs_);
     if (spec_.stages.count == 1 && stages_[0].packed()) {
       const int64_t block = sweep_block(problem);
       if (block > 0) sweep_ = Sweep<T>(stages_[0].panels(), sizes_.hidden, block, scratch);
@@ -121,19 +126,23 @@ class ForwardJob : public Job<T> {
   Rows<T> inputs_at(int64_t unit) const { return {inputs_ + unit * input_.gates(), input_row_}; }
 
   // Rows as their product takes them. Each part quantises its own copy, which saves a meeting.
-  Rows<const T> operand(Rows<const T> a, int64_t rows, int64_t depth, int part,
-                        int64_t offset) const {
+  Rows<const T> operand(const Weights<T>& weights, Rows<const T> a, int64_t rows, int64_t depth,
+                        int part, int64_t offset) const {
     if constexpr (std::is_same_v<T, float>) {
-      if (quantised_ != nullptr) {
+      if (pairs_ != nullptr ? weights.is_rounded() : quantised_ != nullptr) {
         T* const target = quantised_ + part * quantised_size_ + offset;
-        Base::kernel_set_.int8->quantise(a.data, a.stride, rows, depth, target);
+        if (pairs_ != nullptr) {
+          pairs_->round_rows({a.data, a.stride, 1}, {target, quantised_row(depth), 1}, rows, depth);
+        } else {
+          Base::kernel_set_.int8->quantise(a.data, a.stride, rows, depth, target);
+        }
         return {target, quantised_row(depth)};
       }
     }
     return a;
   }
   Rows<const T> x_operand(int64_t rows, int part) const {
-    return operand({x_, x_row_}, rows, sizes_.input, part, 0);
+    return operand(input_, {x_, x_row_}, rows, sizes_.input, part, 0);
   }
 
   void project(Range units, Rows<const T> x, int64_t rows, bool last_first) const {
@@ -142,8 +151,8 @@ class ForwardJob : public Job<T> {
 
   void project(int64_t rows, int part) const {
     const Range units = share_of(sizes_.hidden, part);
+    const Rows<const T> x = x_operand(rows, part);
     if (!packs_as_it_goes_) {
-      const Rows<const T> x = x_operand(rows, part);
       return Base::in_pieces(units, [&](Range piece) { project(piece, x, rows, true); });
     }
     // Each strip of W is packed over the one before, and so never leaves the cache.
@@ -152,7 +161,7 @@ class ForwardJob : public Job<T> {
       const Weights<T> weights = input_.moved(unit, units.begin);
       const Range first{0, std::min(strip_, units.end - unit)};
       weights.pack(first);
-      weights.multiply(first, {x_, x_row_}, rows, inputs_at(unit), false);
+      weights.multiply(first, x, rows, inputs_at(unit), false);
     }
   }
 
@@ -224,8 +233,9 @@ class ForwardJob : public Job<T> {
     const Weights<T>& weights = stages_[stage];
     const bool projects = projects_in_blocks_ && stage == 0;
     const Rows<const T> x = projects ? x_operand(step.rows, part) : Rows<const T>{};
-    const Rows<const T> state = operand({step.planes[spec_.stages[stage].plane], plane_row_},
-                                        step.rows, Base::depth_of(stage), part, quantised_x_);
+    const Rows<const T> state =
+        operand(weights, {step.planes[spec_.stages[stage].plane], plane_row_}, step.rows,
+                Base::depth_of(stage), part, quantised_x_);
     int64_t block_units = whole_groups(units.size());
     if (block_units * weights.gates() * step.rows > block_size_) {
       block_units = block_size_ / (weights.gates() * step.rows * strip_) * strip_;
@@ -283,8 +293,9 @@ class ForwardJob : public Job<T> {
   T* const held_;    // the states of the rows that skip a step
   const int64_t quantised_x_;
   const int64_t quantised_size_;
-  T* const quantised_;  // for each part, a chunk of X and then a stage's operand; null unless int8
-  const Weights<T> input_;
+  const PairKernels* const pairs_;
+  T* const quantised_;  // for each part, a chunk of X and a stage's operand, in int8 or bfloat16
+  Weights<T> input_;
   const bool packs_as_it_goes_;    // W, when it is used only once
   const bool projects_in_blocks_;  // in a single step, so that W and R take one walk
   const bool last_first_;

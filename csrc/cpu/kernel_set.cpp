@@ -48,6 +48,12 @@ constexpr Kernels<T> kernels() noexcept {
 
 }  // namespace
 
+#if defined(__x86_64__) && ONNXRNN_VECTOR_BYTES == 16
+void multiply_by_f16c(const Product<float>& product) {
+  multiply<Float16ByF16c, kStoredWidth>(product);
+}
+#endif
+
 extern const WindowKernels kWindows;
 extern const Int8Kernels kInt8;
 extern const ArrayKernels kArrays;

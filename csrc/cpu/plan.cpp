@@ -141,6 +141,12 @@ const TinyKernel* tiny_kernel(const Problem& problem, const Machine& machine) {
   return layer == plain && !has_more ? found : nullptr;
 }
 
+const PairKernels* pair_kernels(const Problem& problem, const Machine& machine) {
+  // Fewer rows wait for the weights, and smaller layers for their activations.
+  const bool pays = problem.sizes.batch >= 4 && problem.sizes.hidden >= 32;
+  return problem.may_round && pays && problem.packed == nullptr ? machine.kernels->pairs : nullptr;
+}
+
 int64_t sweep_block(const Problem& problem) {
   // Smaller weights mostly stay in L1. The sizes are whole cache lines, and fill a tile's width.
   constexpr double kLeastBytes = 80'000;

@@ -34,6 +34,9 @@ bool worth_packing(const View& weights, int64_t depth, int64_t rows, int64_t pas
 // The kernel that runs the whole time loop, or null. This too never depends on the threads.
 const TinyKernel* tiny_kernel(const Problem& problem, const Machine& machine);
 
+// The kernels for products in bfloat16, or null.
+const PairKernels* pair_kernels(const Problem& problem, const Machine& machine);
+
 // How many units a block of the one-row sweep has; 0 where the sweep does not pay.
 int64_t sweep_block(const Problem& problem);
 

@@ -40,6 +40,16 @@ class Weights {
     }
   }
 
+  // From now on those panels are in bfloat16, and `multiply` takes rows that have been rounded.
+  void round_with(const PairKernels* pairs) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (pairs == nullptr || !fills_panels()) return;
+      pairs_ = pairs;
+      panels_.kernel = pairs->multiply;
+    }
+  }
+  bool is_rounded() const { return pairs_ != nullptr; }
+
   // The units from `first` on, in the panels of those from `place` on.
   Weights moved(int64_t first, int64_t place) const {
     Weights result = *this;
@@ -51,22 +61,16 @@ class Weights {
 
   void pack(Range units) const {
     if (!fills_panels() || units.size() == 0) return;
-    const int64_t lanes = kernels_->lanes;
-    const int64_t depth = panels_.depth;
-    const int64_t few = panels_.left_over(units.size());
-    const int64_t last = units.end - few;
-    const int64_t row = stride_for<T>(depth);
-    for (int i = 0; i < gates(); ++i) {
-      kernels_->pack({transposed(advanced(gates_[i], units.begin, 0)), depth, last - units.begin,
-                      own_at(units.begin) + i * panels_.stride, gates() * panels_.stride, lanes});
-      if (few == 0) continue;
-      // Panels that adjoin make a plain copy.
-      kernels_->pack(
-          {advanced(gates_[i], last, 0), few, depth, last_rows_ + i * few * row, lanes, row});
+    if (!is_rounded()) return pack_whole(units);
+    if constexpr (std::is_same_v<T, float>) {
+      // A group at a time, which is still in cache when it is rounded.
+      for (int64_t unit = units.begin; unit < units.end; unit += kernels_->lanes) {
+        const Range group{unit, std::min(unit + kernels_->lanes, units.end)};
+        pack_whole(group);
+        pairs_->round_panels(own_at(unit), panels_.stride, panels_.panels_for(group.size()),
+                             panels_.depth);
+      }
     }
-    if (few == 0) return;
-    kernels_->pack({View{last_rows_, kElementTypeOf<T>, 0, 1, row}, depth, gates() * few,
-                    own_at(last), panels_.stride, lanes});
   }
 
   // `c` is where the first of `units` goes.
@@ -111,11 +115,31 @@ class Weights {
   }
 
  private:
+  void pack_whole(Range units) const {
+    const int64_t lanes = kernels_->lanes;
+    const int64_t depth = panels_.depth;
+    const int64_t few = panels_.left_over(units.size());
+    const int64_t last = units.end - few;
+    const int64_t row = stride_for<T>(depth);
+    for (int i = 0; i < gates(); ++i) {
+      kernels_->pack({transposed(advanced(gates_[i], units.begin, 0)), depth, last - units.begin,
+                      own_at(units.begin) + i * panels_.stride, gates() * panels_.stride, lanes});
+      if (few == 0) continue;
+      // Panels that adjoin make a plain copy.
+      kernels_->pack(
+          {advanced(gates_[i], last, 0), few, depth, last_rows_ + i * few * row, lanes, row});
+    }
+    if (few == 0) return;
+    kernels_->pack({View{last_rows_, kElementTypeOf<T>, 0, 1, row}, depth, gates() * few,
+                    own_at(last), panels_.stride, lanes});
+  }
+
   T* own_at(int64_t unit) const { return own_ + panels_.panels_for(unit) * panels_.stride; }
 
   const Kernels<T>* kernels_ = nullptr;
   List<View, 4> gates_;
   Panels<T> panels_;
+  const PairKernels* pairs_ = nullptr;
   T* own_ = nullptr;
   T* last_rows_ = nullptr;  // [gates, units left over, depth]
 };

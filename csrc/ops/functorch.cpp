@@ -52,8 +52,21 @@ class MappedCall {
   // Then results come back wrapped, and the wrapper's level cannot be read from here.
   bool is_under_grad() const {
     const internals::WithoutKeys below(c10::DispatchKey::FuncTorchBatched);
-    const at::Tensor x = unwrapped(invocation_.arguments()[0]);
-    return x.key_set().has(c10::DispatchKey::FuncTorchGradWrapper);
+    return std::ranges::any_of(invocation_.arguments(), [&](const c10::IValue& each) {
+      return is_tensor(each) &&
+             unwrapped(each).key_set().has(c10::DispatchKey::FuncTorchGradWrapper);
+    });
+  }
+
+  // With mapped weights: whether a fused call for each member beats the portable loop on all.
+  bool members_repay_calls(const Call& call, const Sizes<c10::SymInt>& sizes) const {
+    constexpr int64_t kMembersOfStep = 16;   // whose calls cost as much as a portable step's
+    constexpr int64_t kWorkOfCall = 20'000;  // in one gate's multiply-adds
+    const c10::SymInt work =
+        sizes.steps * sizes.batch * sizes.hidden * (sizes.input + sizes.hidden);
+    if (!call.input(kX).is_cpu() || size_.is_symbolic() || size_ == 0) return false;
+    return work.is_symbolic() || sizes.steps.is_symbolic() || work > kWorkOfCall ||
+           size_ <= kMembersOfStep * sizes.steps;
   }
 
   // Without `joins`, the mapped axis goes before the batch's, and stays apart.
@@ -101,10 +114,14 @@ class MappedCall {
 
   void run_each_slice() const {
     std::vector<Tensors> slices(results_.size());
+    std::vector<Tensors> members;  // cut at once, or each would get a gradient as large as all
+    for (const c10::IValue& each : invocation_.arguments()) {
+      members.push_back(is_mapped(each) ? unwrapped(each).unbind() : Tensors());
+    }
     for (int64_t slice = 0; slice < size_.guard_int(__FILE__, __LINE__); ++slice) {
       torch::jit::Stack own = invocation_.arguments().vec();
-      for (c10::IValue& each : own) {
-        if (is_mapped(each)) each = unwrapped(each).select(0, slice).contiguous();
+      for (size_t index = 0; index < own.size(); ++index) {
+        if (!members[index].empty()) own[index] = members[index][slice].contiguous();
       }
       invocation_.op.callBoxed(own);
       for (size_t index = 0; index < own.size(); ++index) {
@@ -127,10 +144,12 @@ class MappedCall {
 void vmap_kernel(const Invocation& invocation) {
   cast_for_autocast(invocation);  // this key comes before autocast's
   const Call call = invocation.parse();
-  validate<c10::SymInt>(call, invocation.namer());  // while the sizes are still the caller's
+  // Now, while the sizes are still the caller's.
+  const auto sizes = validate<c10::SymInt>(call, invocation.namer());
   MappedCall mapped(invocation);
   mapped.read_axes(call);
-  if (mapped.maps_weights() || mapped.is_under_grad()) {
+  if (mapped.is_under_grad() ||
+      (mapped.maps_weights() && !mapped.members_repay_calls(call, sizes))) {
     return invocation.finish(portable_forward(call, invocation.namer()));
   }
   mapped.run();

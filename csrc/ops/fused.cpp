@@ -31,7 +31,8 @@ class Binding {
                 .sizes = validate<int64_t>(call, name_of),
                 .wide = call.input(kX).scalar_type() == at::kDouble,
                 .lengths = {},
-                .views = {}},
+                .views = {},
+                .may_round = call.input(kX).scalar_type() == at::kBFloat16},
         call_(call) {
     if (call.places[kLengths].present()) {
       lengths_ = read_lengths(call.input(kLengths), problem.sizes.steps,

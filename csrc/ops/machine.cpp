@@ -57,6 +57,10 @@ cpu::Machine torch_machine() {
           run_on_torch_threads, interrupt_check()};
 }
 
+bool torch_uses_amx() {
+  return cpu::has_amx() && std::string_view(torch_kernels().name) == "avx512";
+}
+
 const char* instruction_set_in_use() {
   return torch_kernels().name;
 }

@@ -15,5 +15,6 @@ InterruptCheck interrupt_check();
 
 // "baseline", "avx2" or "avx512".
 [[gnu::visibility("default")]] const char* instruction_set_in_use();
+[[gnu::visibility("default")]] bool torch_uses_amx();
 
 }  // namespace onnxrnn::ops

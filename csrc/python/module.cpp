@@ -113,5 +113,6 @@ PYBIND11_MODULE(_C, module) {
   onnxrnn::bind_probe(module);
   onnxrnn::bind_program_on_arrays(module);
   module.def("instruction_set", onnxrnn::ops::instruction_set_in_use);
+  module.def("torch_uses_amx", onnxrnn::ops::torch_uses_amx);
   module.attr("compiler") = ONNXRNN_COMPILER;
 }

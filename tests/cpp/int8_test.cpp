@@ -6,12 +6,23 @@
 #include "support.h"
 
 namespace onnxrnn::cpu {
+
+namespace emulated_vnni {
+extern const Int8Kernels kInt8;
+}
+
 namespace {
 
 std::vector<const Int8Kernels*> int8_kernels() {
   std::vector<const Int8Kernels*> all;
   for (const KernelSet* set : kernels_under_test()) all.push_back(set->int8);
-  if (std::ranges::count(all, best_kernels().int8) == 0) all.push_back(best_kernels().int8);
+#ifdef ONNXRNN_TEST_VNNI
+  if (all.size() > 1) all.push_back(&emulated_vnni::kInt8);
+#endif
+  for (const InstructionSet limit : {InstructionSet::Avx2, InstructionSet::Avx512}) {
+    const Int8Kernels* const best = best_kernels(limit).int8;
+    if (std::ranges::count(all, best) == 0) all.push_back(best);
+  }
   return all;
 }
 

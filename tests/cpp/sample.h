@@ -95,6 +95,7 @@ class Sample {
     const int64_t steps = with_backward ? layer.directions() * sizes.steps * sizes.batch : 0;
     std::vector<T> records(steps * record_size(problem, machine));
     problem.records = records.data();
+    problem.may_round = machine.kernels->pairs != nullptr;
     forward(problem, machine);
     if (with_backward) backward(problem, views(gradients), machine);
   }

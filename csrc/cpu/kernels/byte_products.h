@@ -34,7 +34,11 @@ ONNXRNN_INLINE Words spread_quad(const std::byte* source) {
   return splat(quad);
 }
 
-#if defined(__AVX2__) && !defined(__AVX512VNNI__) && \
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(ONNXRNN_EMULATED_VNNI)
+#define ONNXRNN_VNNI
+#endif
+
+#if defined(__AVX2__) && !defined(ONNXRNN_VNNI) && \
     (ONNXRNN_VECTOR_BYTES == 32 || defined(__AVX512BW__))
 
 // The instruction takes unsigned terms, and saturates each pair's sum at 16 bits. Magnitudes of at
@@ -68,7 +72,7 @@ struct Terms {
 #else
 
 struct Terms {
-#ifdef __AVX512VNNI__
+#ifdef ONNXRNN_VNNI
   static constexpr int kOffset = 128;  // its terms are unsigned
 #else
   static constexpr int kOffset = 0;
@@ -86,6 +90,15 @@ struct Terms {
     Words total = sum;  // GCC copies the intrinsic's sums between registers
     asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(quad), "v"(weights));
     sum = total;
+#elif defined(__AVXVNNI__)
+    Words total = sum;  // without the prefix, it would be AVX-512's instruction
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(total) : "x"(quad), "x"(weights));
+    sum = total;
+#elif defined(ONNXRNN_EMULATED_VNNI)
+    ONNXRNN_FOR (byte, 4) {
+      sum +=
+          (quad << (8 * byte) >> 24) * bits_as<Words>(bits_as<Ints>(weights << (8 * byte)) >> 24);
+    }
 #elif defined(__ARM_FEATURE_DOTPROD)
     sum = bits_as<Words>(
         vdotq_s32(bits_as<int32x4_t>(sum), bits_as<int8x16_t>(quad), bits_as<int8x16_t>(weights)));

@@ -28,6 +28,11 @@ ONNXRNN_INLINE Bits<float> read_widened(const uint16_t* source) {
   return bits_as<Bits<float>>(_mm512_maskz_cvtepu16_epi32(kAllLanes, bits_as<__m256i>(halves)));
 #elif defined(__AVX2__) && ONNXRNN_VECTOR_BYTES == 32
   return bits_as<Bits<float>>(_mm256_cvtepu16_epi32(bits_as<__m128i>(halves)));
+#elif defined(__aarch64__) && ONNXRNN_VECTOR_BYTES == 16
+  return vmovl_u16(halves);
+#elif defined(__SSE2__) && ONNXRNN_VECTOR_BYTES == 16
+  return bits_as<Bits<float>>(
+      _mm_unpacklo_epi16(_mm_cvtsi64_si128(bits_as<int64_t>(halves)), _mm_setzero_si128()));
 #else
   return __builtin_convertvector(halves, Bits<float>);
 #endif
@@ -68,6 +73,13 @@ struct Float16 {
   ONNXRNN_INLINE static void write(uint16_t* target, Vec<float> value) {
     store(target, bits_as<Halves>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)));
   }
+#elif defined(__aarch64__) && ONNXRNN_VECTOR_BYTES == 16
+  ONNXRNN_INLINE static Vec<float> read(const uint16_t* source) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source)));
+  }
+  ONNXRNN_INLINE static void write(uint16_t* target, Vec<float> value) {
+    vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(value)));
+  }
 #else
   static constexpr uint32_t kRebias = (127U - 15U) << 23;
 
@@ -97,6 +109,19 @@ struct Float16 {
   }
 #endif
 };
+
+#if defined(__x86_64__) && ONNXRNN_VECTOR_BYTES == 16
+// For the baseline set, on a processor that has F16C.
+struct Float16ByF16c : Float16 {
+  ONNXRNN_INLINE static Vec<float> read(const uint16_t* source) {
+    Vec<float> result;
+    asm("vcvtph2ps %1, %0"
+        : "=x"(result)
+        : "m"(*reinterpret_cast<const VectorOf<uint16_t, 4>::Unaligned*>(source)));
+    return result;
+  }
+};
+#endif
 
 // Reads `count` elements that lie `stride` apart; the other lanes are zero.
 template <class Element>

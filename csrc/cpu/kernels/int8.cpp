@@ -14,7 +14,8 @@ using Floats = Vec<float>;
 constexpr int kWidth = kLanes<float>;
 constexpr int kParts = kStoredWidth / kWidth;
 constexpr int kQuadBytes = 4 * kStoredWidth;
-constexpr int kMostRows = kRegisters == 32 ? 6 : 4;
+// VNNI, whose terms have an offset, needs no registers for partial results.
+constexpr int kMostRows = kRegisters == 32 || Terms::kOffset != 0 ? 6 : 4;
 constexpr int kVectors = kRegisters == 32 ? 4 : 2;  // twice as many for one row
 
 // It begins a quantised row, whose terms stand for scale * (term - zero).

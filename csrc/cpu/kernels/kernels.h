@@ -238,6 +238,16 @@ struct Int8Kernels {
   void (*multiply)(const Product<float>&);
 };
 
+// The product on operands that are rounded to bfloat16, two to a float's room. Its panels are one
+// vector wide.
+struct PairKernels {
+  // Each writes whole vectors, and the target may be the source.
+  void (*round_rows)(const Matrix<const float>& a, const Matrix<float>& target, int64_t rows,
+                     int64_t depth);
+  void (*round_panels)(float* panels, int64_t stride, int64_t count, int64_t depth);
+  void (*multiply)(const Product<float>&);
+};
+
 struct KernelSet {
   const char* name;
   Kernels<float> single;
@@ -246,6 +256,7 @@ struct KernelSet {
   const WindowKernels* windows;
   const Int8Kernels* int8;
   const ArrayKernels* arrays;
+  const PairKernels* pairs = nullptr;
 
   auto stored_product(ElementType type) const {
     return type == ElementType::Int8 ? int8->multiply

@@ -20,6 +20,15 @@ inline constexpr int kFullTileVectors = kTileVectors[kTileRows - 1];
 inline constexpr int64_t kMaxTileDepth = 320;
 inline constexpr int64_t kResidentBytes = 300 << 10;
 
+template <class Element, class V>
+ONNXRNN_INLINE void add_product(V& sum, V a, V b) {
+  if constexpr (requires { Element::add_product(sum, a, b); }) {
+    Element::add_product(sum, a, b);
+  } else {
+    accumulate(sum, a, b);
+  }
+}
+
 // The product's `rows` and `last_first` play no part here. A panel of Width columns is read in
 // parts where vectors are narrower, from `first_part` on. It prefetches from `ahead` on.
 template <class Element, int Width, int Rows, int Vectors, class T = typename Element::Value>
@@ -56,7 +65,7 @@ void multiply_tile(const Product<T>& tile, size_t first_part, const typename Ele
       ONNXRNN_FOR (r, Rows) {
         const Vec<T> value = splat(a[r][k]);
         ONNXRNN_FOR (v, Vectors) {
-          accumulate(sums[r][v], value, weights[v]);
+          add_product<Element>(sums[r][v], value, weights[v]);
         }
       }
     } else {
@@ -67,7 +76,7 @@ void multiply_tile(const Product<T>& tile, size_t first_part, const typename Ele
       ONNXRNN_FOR (v, Vectors) {
         const Vec<T> weight = Element::read(b[v] + k * Width);
         ONNXRNN_FOR (r, Rows) {
-          accumulate(sums[r][v], values[r], weight);
+          add_product<Element>(sums[r][v], values[r], weight);
         }
       }
     }

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from onnxrnn._torch.scripting import is_tracing
 from onnxrnn.nn._packing import packed_rows, reordered, unpack
-from onnxrnn.nn._tools import Replacement, with_batch
+from onnxrnn.nn._tools import Replacement, widened, with_batch
 
 # The output, the final h and, for an LSTM, the final c.
 Results = tuple[Tensor, Tensor, Tensor | None]
@@ -117,6 +117,7 @@ class Calls(Replacement):
         rows: Tensor | None,
         flags: Flags,
     ) -> Results:
+        h, c = widened(h, x), widened(c, x)
         if self.num_layers == 1:
             return self._run_layer(0, x, lengths, h, c, batch_first, flags)
         each_h = None if h is None else h.chunk(self.num_layers)

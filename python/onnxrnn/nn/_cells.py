@@ -12,13 +12,12 @@ from torch.compiler import is_dynamo_compiling
 from onnxrnn._operators import shortcuts
 from onnxrnn._packed import Packed, pack_torch_layer, storage_type_of
 from onnxrnn._torch.capture import is_compiling
-from onnxrnn._torch.scripting import is_scripting, is_tracing
+from onnxrnn._torch.scripting import is_scripting
 from onnxrnn.nn._sealed import Sealed, seal
-from onnxrnn.nn._tools import Replacement, as_leaf, is_symbolic, look_up, with_batch
+from onnxrnn.nn._tools import Replacement, as_leaf, is_symbolic, look_up, widened, with_batch
 
 WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _CELL_LAYOUT = 4  # of the packed operators
-_LARGE_GATE, _MANY_ROWS = 2**16, 32  # one step cannot repay packing so many weights
 
 
 def _is_unbatched(input: Tensor) -> bool:
@@ -45,6 +44,7 @@ class _TwoStates(Replacement):
             if hx is not None:
                 _check_pair(hx)
         h, c = None if hx is None else hx[0], None if hx is None else hx[1]
+        h, c = widened(h, input), widened(c, input)
         if not _is_unbatched(input):
             return self._step(input, h, c)
         h_1, c_1 = self._step(input.unsqueeze(0), with_batch(h, 0), with_batch(c, 0))
@@ -59,6 +59,7 @@ class _OneState(Replacement):
         if not is_scripting():
             if is_symbolic(input, hx):
                 return as_leaf(self, input, hx)
+        hx = widened(hx, input)
         if not _is_unbatched(input):
             return self._step(input, hx)
         return self._step(input.unsqueeze(0), with_batch(hx, 0)).squeeze(0)
@@ -79,7 +80,7 @@ class LSTMCell(_TwoStates, _OwnWeights, nn.LSTMCell):
 
     def _step(self, x: Tensor, h: Tensor | None, c: Tensor | None) -> tuple[Tensor, Tensor]:
         if not is_scripting():
-            if _suits_torch(self, x) and (h is None) == (c is None):
+            if _suits_torch(x) and (h is None) == (c is None):
                 return nn.LSTMCell.forward(self, x, None if h is None else (h, c))  # type: ignore[arg-type]
         return shortcuts.nn_lstm_cell(x, h, c, *self._weights_of_cell())
 
@@ -89,7 +90,7 @@ class GRUCell(_OneState, _OwnWeights, nn.GRUCell):
 
     def _step(self, x: Tensor, h: Tensor | None) -> Tensor:
         if not is_scripting():
-            if _suits_torch(self, x):
+            if _suits_torch(x):
                 return nn.GRUCell.forward(self, x, h)
         return shortcuts.nn_gru_cell(x, h, *self._weights_of_cell())
 
@@ -99,22 +100,16 @@ class RNNCell(_OneState, _OwnWeights, nn.RNNCell):
 
     def _step(self, x: Tensor, h: Tensor | None) -> Tensor:
         if not is_scripting():
-            if _suits_torch(self, x):
+            if _suits_torch(x):
                 return nn.RNNCell.forward(self, x, h)
         return shortcuts.nn_rnn_cell(x, h, *self._weights_of_cell(), self.nonlinearity)
 
 
-def _suits_torch(cell: Any, x: Tensor) -> bool:
-    """On a GPU, torch has fused cells of its own. Large products are the BLAS library's."""
+def _suits_torch(x: Tensor) -> bool:
+    """On a GPU, torch has fused cells of its own. Autocast must not round the states."""
     if is_dynamo_compiling():
         return False
-    if not x.is_cpu or torch.is_autocast_enabled("cpu"):  # which must not round the states
-        return not is_compiling()
-    return (
-        cell.hidden_size * (cell.hidden_size + cell.input_size) >= _LARGE_GATE
-        and not (is_compiling() or is_tracing())
-        and (torch.is_grad_enabled() or x.size(0) >= _MANY_ROWS)
-    )
+    return (not x.is_cpu or torch.is_autocast_enabled("cpu")) and not is_compiling()
 
 
 def pack_cell(cell: Any, storage: torch.dtype, is_part: bool) -> None:

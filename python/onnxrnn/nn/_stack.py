@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from onnxrnn._torch import transforms
+from onnxrnn import _C
+from onnxrnn._torch import pytree, transforms
 from onnxrnn._torch.capture import is_compiling, let_dynamo_trace_recurrent_layers
 from onnxrnn._torch.modules import lists_its_parameters, weights_in_use
 from onnxrnn._torch.scripting import is_scripting, is_tracing
@@ -21,6 +22,8 @@ from onnxrnn.nn._tools import is_traced_for_onnx, look_up
 Weights = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 # The same for a reverse direction, which may be absent.
 ReverseWeights = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+
+_HAS_AMX = _C.torch_uses_amx()
 
 
 def belongs_to_torch(input: Any) -> bool:
@@ -33,6 +36,21 @@ def belongs_to_torch(input: Any) -> bool:
     if not data.is_cuda or is_compiling() or is_tracing():
         return is_packed and is_traced_for_onnx()
     return data.numel() > 0 and not transforms.are_active()  # cuDNN's call has no rule for them
+
+
+def _suits_amx(stack: Any, input: Any) -> bool:
+    """torch multiplies bfloat16 on Intel's matrix unit. Only its plain LSTM is one call there, so
+    the other layers need steps that are long beside their overhead."""
+    if not isinstance(input, Tensor) or input.dim() != 3 or not input.is_cpu or is_compiling():
+        return False
+    dtype = input.dtype
+    if dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
+        dtype = torch.get_autocast_dtype("cpu")
+    if dtype != torch.bfloat16 or input.numel() == 0 or is_tracing() or transforms.are_active():
+        return False
+    rows = input.size(0 if stack.batch_first else 1)
+    is_one_call = stack.mode == "LSTM" and not stack.proj_size
+    return rows >= 4 and rows * stack.hidden_size**2 >= (2**15 if is_one_call else 2**21)
 
 
 def _listed_weights(stack: Any, first: int, count: int) -> list[Any]:
@@ -72,6 +90,8 @@ class Stack(Forward, torch.nn.RNNBase):
             self._flat_weights = _ComputedWeights(self._flat_weights)
 
     def _handed_over(self, input: Any, hx: Any) -> Any:
+        if _HAS_AMX and _suits_amx(self, input):
+            return pytree.tree_map(Tensor.bfloat16, super().forward(input, hx))  # as ours are
         return super().forward(input, hx) if belongs_to_torch(input) else None
 
     def _weights_of_layer(self, layer: int) -> tuple[Weights, ReverseWeights]:

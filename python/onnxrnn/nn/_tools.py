@@ -33,6 +33,14 @@ def with_batch(x: Tensor | None, axis: int) -> Tensor | None:
     return None if x is None else x.unsqueeze(axis)
 
 
+def widened(state: Tensor | None, x: Tensor) -> Tensor | None:
+    """A state that autocast has made may go on into a call in float32."""
+    if not isinstance(state, Tensor) or not isinstance(x, Tensor) or state.dtype == x.dtype:
+        return state
+    is_half = state.dtype == torch.bfloat16 or state.dtype == torch.float16
+    return state.float() if is_half and x.dtype == torch.float32 else state
+
+
 def is_symbolic(input: Any, hx: Any) -> bool:
     if type(input) is torch.Tensor and (hx is None or type(hx) is torch.Tensor):
         return False
