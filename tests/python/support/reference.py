@@ -45,9 +45,9 @@ def _bind_activations(kind, directions, names, alphas, betas):
     return [bound[d * count : (d + 1) * count] for d in range(directions)]
 
 
-def _lstm_step(xw, states, r, rb, p, activations, bound, input_forget=False):
+def _lstm_step(xw, states, r, rb, p, activations, bound, times, input_forget=False):
     (h, c), (f_act, g_act, h_act) = states, activations
-    i, o, f, g = np.split(xw + h @ r.T + rb, 4, axis=1)
+    i, o, f, g = np.split(xw + times(h, r) + rb, 4, axis=1)
     if p is not None:
         i, f = i + p[0] * c, f + p[2] * c
     i = f_act(bound(i))
@@ -58,18 +58,18 @@ def _lstm_step(xw, states, r, rb, p, activations, bound, input_forget=False):
     return f_act(bound(o)) * h_act(c), c
 
 
-def _gru_step(xw, states, r, rb, p, activations, bound, linear_before_reset=False):
+def _gru_step(xw, states, r, rb, p, activations, bound, times, linear_before_reset=False):
     (h,), (f_act, g_act) = states, activations
     xz, xr, xh = np.split(xw, 3, axis=1)
     (rz, rr, rh), (bz, br, bh) = np.split(r, 3), np.split(rb, 3)
-    update = f_act(bound(xz + h @ rz.T + bz))
-    reset = f_act(bound(xr + h @ rr.T + br))
-    recurrent = reset * (h @ rh.T + bh) if linear_before_reset else (reset * h) @ rh.T + bh
+    update = f_act(bound(xz + times(h, rz) + bz))
+    reset = f_act(bound(xr + times(h, rr) + br))
+    recurrent = reset * (times(h, rh) + bh) if linear_before_reset else times(reset * h, rh) + bh
     return ((1 - update) * g_act(bound(xh + recurrent)) + update * h,)
 
 
-def _rnn_step(xw, states, r, rb, p, activations, bound):
-    return (activations[0](bound(xw + states[0] @ r.T + rb)),)
+def _rnn_step(xw, states, r, rb, p, activations, bound, times):
+    return (activations[0](bound(xw + times(states[0], r) + rb)),)
 
 
 _STEPS = {"lstm": _lstm_step, "gru": _gru_step, "rnn": _rnn_step}
@@ -96,11 +96,13 @@ def run(
     clip=None,
     return_sequences=True,
     nudge=0.0,
+    rounds_h=False,
     **flags,
 ):
     """The outputs of layer `kind`, from the arguments of `onnxrnn.<kind>` as NumPy arrays.
 
     `nudge` is added to every gate's pre-activation, to find how much a call amplifies rounding.
+    With `rounds_h`, h has bfloat16's 8 bits where it enters a product.
     """
     X, W, R, B, initial_h, initial_c, P = (
         None if a is None else np.asarray(a, np.float64)
@@ -116,6 +118,10 @@ def run(
     def bound(x):
         return x + nudge if clip is None else np.clip(x + nudge, -clip, clip)
 
+    def times(h, r):
+        fraction, exponent = np.frexp(h)
+        return (np.ldexp(np.round(fraction * 256), exponent - 8) if rounds_h else h) @ r.T
+
     Y = np.zeros((T, D, N, H))
     states = [np.zeros((D, N, H)) if a is None else a.copy() for a in initial]
     for d in range(D):
@@ -126,7 +132,7 @@ def run(
             live = t < lengths
             before = [state[d, live] for state in states]
             xw = X[t, live] @ W[d].T + wb
-            after = _STEPS[kind](xw, before, R[d], rb, p, functions[d], bound, **flags)
+            after = _STEPS[kind](xw, before, R[d], rb, p, functions[d], bound, times, **flags)
             for state, value in zip(states, after, strict=True):
                 state[d, live] = value
             Y[t, d, live] = after[0]

@@ -74,7 +74,13 @@ class Call:
         """Run the operator, and assert that it agrees with the NumPy model."""
         outputs = self.run(dtype)
         assert [output.dtype for output in outputs] == [dtype] * len(OUTPUTS[self.kind])
-        assert_matches(outputs, self.expected(dtype))
+        expected, allowance = self.expected(dtype), 0
+        rows, units = sorted(outputs[1].shape[:2])[-1], outputs[1].size(-1)
+        if dtype == torch.bfloat16 and rows >= 4 and units >= 32:
+            # Here some processors round h. Near a tie they and the model round it differently.
+            pairs = zip(self.expected(dtype, rounds_h=True), expected, strict=True)
+            allowance = 2 * max(np.abs(a - b).max(initial=0) for a, b in pairs)
+        assert_matches(outputs, expected, allowance)
 
     def is_well_conditioned(self, dtype=torch.float64):
         """False if the states blow up, or rounding could flip a threshold or grow too much."""
@@ -143,7 +149,7 @@ def _magnitude(array):
     return np.abs(array[np.isfinite(array)]).max(initial=1.0)
 
 
-def assert_matches(outputs, expected):
+def assert_matches(outputs, expected, allowance=0):
     """Assert that tensors equal NumPy arrays, NaNs included, as closely as their dtype allows."""
     outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
     assert len(outputs) == len(expected)
@@ -154,7 +160,8 @@ def assert_matches(outputs, expected):
             output.detach().cpu().double().numpy(),
             wanted,
             rtol=torch.finfo(output.dtype).eps / 2 if is_half else 0,
-            atol=_ARITHMETIC_ERROR[torch.float32 if is_half else output.dtype] * _magnitude(wanted),
+            atol=_ARITHMETIC_ERROR[torch.float32 if is_half else output.dtype] * _magnitude(wanted)
+            + allowance,
             err_msg=f"output {index}",
             strict=True,
         )
