@@ -90,8 +90,8 @@ class Loop:
                 own = Slot(role if buffer in outputs else Role.SUM, (buffer.size,))
                 slot, is_after = bindings.setdefault(buffer, Binding(own))
                 joints += [numbers.setdefault(slot, len(numbers)), int(is_after)]
-            ports = ([Port("", x, bindings[x].slot.shape) for x in xs] for xs in (inputs, outputs))
-            programs.append(assemble(code, *ports))
+            ports = [Port("", x, bindings[x].slot.shape) for x in (*inputs, *outputs)]
+            programs.append(assemble(code, ports[: len(inputs)], ports[len(inputs) :]))
         self._programs = tuple(programs)
 
         self._wiring = [_chunk_for(sides, bindings), len(numbers)]

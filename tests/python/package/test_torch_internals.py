@@ -10,10 +10,17 @@ from torch import nn
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn.utils import prune
+from torch.utils.flop_counter import FlopCounterMode
 
 import onnxrnn
 from onnxrnn._torch import capture, inductor, modules, operators, pytree, scripting, transforms
-from onnxrnn._torch.rehearsal import Rehearsal, watched
+from onnxrnn._torch.rehearsal import (
+    Interceptor,
+    Rehearsal,
+    assumed,
+    is_watched_by_a_library,
+    watched,
+)
 from support.marks import needs_torchscript
 
 PACKAGE = Path(onnxrnn.__file__).parent
@@ -119,6 +126,81 @@ def test_operators():
     x = torch.ones(2)
     x[:1].zero_()
     assert operators.writes_to(x) == 1
+
+
+def test_what_an_operator_writes_to():
+    x, mean, variance = "xmv"
+    assert operators.written_by(aten.add.Tensor, (x, x), {}) == []
+    assert operators.written_by(aten.add.out, (x, x), {"out": mean}) == [mean]
+    assert operators.written_by(aten._foreach_neg_.default, ([x, mean],), {}) == [x, mean]
+    arguments = x, None, None, mean, variance, True, 0.1, 1e-5
+    assert operators.written_by(aten.native_batch_norm.default, arguments, {}) == [mean, variance]
+
+
+def operators_of(function, *args):
+    seen = []
+    with Interceptor(lambda op, args, kwargs: seen.append(op) or op(*args, **kwargs)):
+        function(*args)
+    return seen
+
+
+def test_an_operator_in_terms_of_others():
+    x = torch.ones(2, 2)
+    assert aten.sigmoid.default in operators_of(operators.decomposition_of(aten.silu.default), x)
+    assert aten.mm.default in operators_of(operators.decomposition_of(aten.linear.default), x, x)
+    assert aten.neg.default in operators_of(operators.below_modes(torch.ops.prims.neg.default), x)
+    assert operators.decomposition_of(aten.sort.default) is None
+    with torch.inference_mode():
+        assert aten.mm.default in operators_of(torch.matmul, x, x)
+
+
+def test_assumed_values_leave_a_check():
+    assert assumed(torch.arange(2)) == [0, 1]
+    assert aten._is_all_true.default in operators_of(assumed, torch.arange(2))
+
+
+def test_a_librarys_mode_is_noticed():
+    for mode in (FlopCounterMode(display=False), Rehearsal()):
+        with mode:
+            assert is_watched_by_a_library()
+    with torch.device("cpu"):
+        assert not is_watched_by_a_library()
+
+
+def test_batched_gradients_and_tangents_are_not_plain():
+    x, seen = torch.ones(2, requires_grad=True), []
+
+    def look(x):
+        seen.append(transforms.are_plain([x]))
+        return x
+
+    (y := 2 * look(x)).register_hook(look)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    torch.vmap(look)(x)
+    with torch.autograd.forward_ad.dual_level():
+        look(x)
+    assert seen == [True, False, False, False]
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_dynamo_tells_whether_a_graph_may_break(fullgraph):
+    def ask(x):
+        return x + capture.needs_whole_graph()
+
+    torch.compiler.reset()
+    assert torch.compile(ask, backend="eager", fullgraph=fullgraph)(torch.zeros(1)) == fullgraph
+
+
+def test_torchs_own_scan():
+    xs = torch.tensor([1.0, 2, 4])
+    last, ys = capture.higher_order_scan(lambda h, x: (h + x, h * 1), torch.zeros(()), xs, True)
+    assert (last, ys.tolist()) == (7, [6, 4, 0])
+
+
+def test_a_check_on_sizes():
+    capture.check_symbolic(True)
+    with pytest.raises(RuntimeError, match="too long"):
+        capture.check_symbolic(False, lambda: "too long")
 
 
 def test_transforms():
