@@ -15,8 +15,9 @@ from .._torch import capture, transforms
 from .._torch.rehearsal import is_watched_by_a_library
 from .._torch.scripting import is_tracing
 from .captured import captured_scan
-from .fused import DataNotHeld, run_fused
+from .fused import run_fused
 from .plain import PlainLoop, Step
+from .probing import DataNotHeld
 
 _HALF = (torch.float16, torch.bfloat16)
 

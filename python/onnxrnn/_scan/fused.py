@@ -6,20 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._program.code import NotHeld
 from .._program.module import SEEDS
 from .._torch.transforms import are_plain
 from .plain import PlainLoop
 from .planning import Plan
-from .probing import find_plan
+from .probing import DataNotHeld, find_plan
 from .repeating import Repeater
 
 _NO_SEED = torch.zeros((), dtype=torch.int64, device="cpu")
 _OUR_ERRORS = "onnxrnn::_run_loop: "
-
-
-class DataNotHeld(NotHeld):
-    """A plan met values that it cannot take. If they are wrong, the plain loop says how."""
 
 
 def run_fused(loop: PlainLoop) -> tuple[Any, Any]:
@@ -31,7 +26,8 @@ def run_fused(loop: PlainLoop) -> tuple[Any, Any]:
     inputs += [*outside, torch.randint(SEEDS, (), device="cpu") if plan.is_random else _NO_SEED]
     try:
         if plan.backward:
-            outputs = Scan.apply(plan, loop, *inputs)
+            savable = (x.clone() if x.is_inference() else x for x in inputs)
+            outputs = Scan.apply(plan, loop, *savable)
         else:
             with torch.no_grad():
                 results = plan.forward.run(tuple(inputs), loop.steps, loop.reverse)

@@ -28,6 +28,13 @@ class PlainLoop:
     def has_stopped(self) -> bool:
         return self.stops and bool(self.ys) and not next(iter(self.ys[-1].values()))
 
+    def position(self) -> tuple[int, Leaves, Any]:
+        return len(self.ys), self.state, self.nests["state"]
+
+    def go_back(self, position: tuple[int, Leaves, Any]) -> None:
+        taken, self.state, self.nests["state"] = position
+        del self.ys[taken:]
+
     def next_x(self) -> list[Tensor]:
         index = self.steps - 1 - len(self.ys) if self.reverse else len(self.ys)
         return [x[index] for x in self.sequences.values()]

@@ -22,6 +22,7 @@ from .._torch.rehearsal import Rehearsal
 from .plain import PlainLoop
 
 _MOST_CALLS = 4_000  # of operators, for which lowering takes a few seconds
+WRITES_TO_INPUTS = "a step that writes to its x or its state in place"
 
 
 class Plan:
@@ -49,6 +50,8 @@ class Plan:
             is_constant = x.numel() == 0 or any(x is each for each in packed)
             ports.append(None if is_constant else lowering.add_port("", x.detach(), ONCE))
         lowering.replay(0, forward_calls)
+        if any(ref.storage in lowering.written for ref in recording.inputs):
+            raise NotHeld(WRITES_TO_INPUTS)
         results = [lowering.tensor(ref) for ref in outputs]
         _check_results(lowering, run.outputs, results)
         self._bindings: dict[Buffer, Binding] = {}
@@ -111,14 +114,19 @@ def _record_backward(
     """A made-up gradient for each output, and from those autograd's for each input."""
     recording, sources = run.recording, [*run.inputs, *run.probe.outside]
     outputs = [x for x in run.outputs if x.requires_grad]
-    ones = [x.new_ones(x.shape) for x in outputs]
-    given = iter([(recording.ref(x, is_new=True), x.clone()) for x in ones])
+    # Zeros do no harm if a backward adds to some `.grad`, as a reentrant checkpoint's does.
+    zeros = [x.new_zeros(x.shape) for x in outputs]
+    given = iter([(recording.ref(x, is_new=True), x.clone()) for x in zeros])
     wanted = [x for x, is_needed in zip(sources, needs, strict=True) if is_needed]
     try:
         with torch.no_grad(), Rehearsal(), recording:
-            gradients = iter(_C.gradients_between(outputs, ones, wanted))
+            results = _C.gradients_between(outputs, zeros, wanted)
     except Exception as error:  # the loop raises it again if a gradient is ever taken
         raise NotHeld(f"a step whose backward pass fails: {error}") from None
+    # The backward loop takes zeros where autograd has no gradient, and would skip a node.
+    if any(x is not None and x.nan_to_num().any() for x in results):
+        raise NotHeld("a step whose backward pass turns a gradient of zero into another")
+    gradients = iter(results)
     found = [next(gradients) if is_needed else None for is_needed in needs]
     return (
         [next(given) if x.requires_grad else None for x in run.outputs],
@@ -169,7 +177,10 @@ class Backward:
             each and lowering.add_input("", each[0].storage, each[1], self._level_of_given(i))
             for i, each in enumerate(given)
         ]
+        draws = len(lowering.draws)
         lowering.replay(first_call)
+        if len(lowering.draws) > draws:  # it may have restored the generator, to repeat a mask
+            raise NotHeld("a step whose backward pass draws random numbers")
         self._is_zero = [ref is None for ref in found]
         self._found: list[Port | None] = []
         for i, ref in enumerate(found):
@@ -273,4 +284,4 @@ class Backward:
         for each in filter(self._last.__contains__, code):
             parts[self._last[each]].append(each)
         loop = Loop(parts, bindings)
-        return loop, [slot and loop.results[slot] for slot in slots]
+        return loop, [loop.results[slot] if slot else None for slot in slots]

@@ -19,11 +19,15 @@ from .._program.code import NotHeld
 from .._program.recording import Recording
 from .._torch.operators import writes_to
 from .plain import PlainLoop
-from .planning import Plan
+from .planning import WRITES_TO_INPUTS, Plan
 
 _MOST_KEPT = 256  # keys, of which a plan has two
 _known: OrderedDict[Any, Plan | str | None] = OrderedDict()  # a text says why there is no plan
 _lock = threading.Lock()
+
+
+class DataNotHeld(NotHeld):
+    """A plan met values that it cannot take. If they are wrong, the plain loop says how."""
 
 
 class StateChanges(NotHeld):
@@ -46,21 +50,41 @@ def watch_step(loop: PlainLoop, gradients: list[bool] | None = None, records: bo
     given = [*x, *loop.state.values()]
     flags = [*[False] * len(x), *(gradients or [False] * len(loop.state))]
     inputs = _copies(given, flags)
-    probe, writes = _C.Probe(inputs), list(map(writes_to, inputs))
+    probe, writes = _C.Probe(inputs), {id(own): writes_to(own) for own in inputs}
     recording = Recording(inputs) if records else None
-    with _recorded(recording) if recording else contextlib.nullcontext(), probe:
-        loop.advance(inputs[: len(x)], inputs[len(x) :])
-    if list(map(writes_to, inputs)) != writes:
-        pairs = zip(given, inputs, writes, strict=True)
-        _write_back(loop, [(x, own) for x, own, before in pairs if writes_to(own) != before])
-        raise NotHeld("a step that writes to its x or its state in place")
+    before = loop.position()
+    try:
+        with _recorded(recording) if recording else contextlib.nullcontext(), probe:
+            loop.advance(inputs[: len(x)], inputs[len(x) :])
+    except Exception as error:
+        if not records:
+            raise
+        loop.go_back(before)  # if the fault is the step's own, the loop raises it again
+        raise DataNotHeld(f"a step that fails when it is recorded: {error}") from None
+    outputs = [*loop.ys[-1].values(), *loop.state.values()]
+    text = probe.forward_text(outputs)
+    may_write = b"_." in text  # how an in-place operator's name ends. `.data` counts no writes.
+    written = [
+        (x, own)
+        for x, own in zip(given, inputs, strict=True)
+        if writes_to(own) != writes[id(own)] or (may_write and _has_changed(own, x, probe.outside))
+    ]
+    if written:
+        if _has_aliases(written, [*given, *probe.outside], outputs):
+            loop.go_back(before)  # a last resort, as the step's other effects will happen twice
+        else:
+            for original, own in written:
+                is_counted = writes_to(own) != writes[id(own)]
+                original.copy_(own) if is_counted else original.data.copy_(own.data)
+            _put_back(loop, dict(zip(map(id, inputs), given, strict=True)))
+        raise NotHeld(WRITES_TO_INPUTS)
     for (name, new), old in zip(loop.state.items(), inputs[len(x) :], strict=True):
         if new.shape != old.shape or new.dtype != old.dtype:
             raise StateChanges(f"a step that changes {name} from {_form(old)} to {_form(new)}")
-    outputs = [*loop.ys[-1].values(), *loop.state.values()]
-    text = probe.forward_text(outputs)
     if probe.obstacle:
         raise NotHeld(probe.obstacle)
+    if b"aten::as_strided" in text:
+        raise NotHeld("as_strided, as a program lays out its values in its own way")
     return Run(probe, text, inputs, outputs, recording)
 
 
@@ -87,9 +111,32 @@ def _recorded(recording: Recording) -> Iterator[None]:
         torch.ops.onnxrnn._force_route("")
 
 
-def _write_back(loop: PlainLoop, written: list[tuple[Tensor, Tensor]]) -> None:
+def _has_changed(own: Tensor, x: Tensor, outside: list[Tensor]) -> bool:
+    """Whether a copy has. If the step can reach the original too, there is no telling."""
+    return (
+        x.layout == torch.strided
+        and not (torch.equal(own, x) or torch.allclose(own, x, 0, 0, equal_nan=True))
+        and not any(_share_memory(x, each) for each in outside)
+    )
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return a.layout == b.layout == torch.strided and a.untyped_storage() is b.untyped_storage()
+
+
+def _has_aliases(
+    written: list[tuple[Tensor, Tensor]], read: list[Tensor], results: list[Tensor]
+) -> bool:
+    """Whether other tensors should have seen these writes, or will miss the later ones."""
+    return any(
+        sum(each.is_set_to(x) for each in read if _share_memory(each, x)) > 1
+        or any(y is not own and _share_memory(y, own) for y in results)
+        for x, own in written
+    )
+
+
+def _put_back(loop: PlainLoop, originals: dict[int, Tensor]) -> None:
     """Makes it as if the step had had these tensors themselves, and not their copies."""
-    originals = {id(own): x.copy_(own) for x, own in written}
     for leaves in (loop.ys[-1], loop.state):
         leaves.update({name: originals.get(id(x), x) for name, x in leaves.items()})
     loop.nests["state"] = loop.nested(list(loop.ys[-1].values()), list(loop.state.values()))[1]
@@ -127,6 +174,7 @@ def find_plan(loop: PlainLoop) -> tuple[Plan, list[Tensor]] | None:
     while len(loop.ys) < loop.steps and not loop.has_stopped():
         flags = with_new_gradients()
         key = first.text, count, loop.stops, is_training, tuple(flags), identities
+        generator = torch.get_rng_state()
         run = watch_step(loop, flags[count:], records or key not in _known)
         if run.text != first.text or not are_same(shared, run.probe.outside):
             raise NotHeld(
@@ -142,12 +190,16 @@ def find_plan(loop: PlainLoop) -> tuple[Plan, list[Tensor]] | None:
                 plan = Plan(run, loop, flags if is_training else None, packed)
             except NotHeld as reason:
                 plan = str(reason)
+            except Exception as error:  # a fault of ours, which the loop does not have
+                plan = f"a step for which planning fails with {error!r}"
         _remember(key, None)
         if records := plan is None:
             continue
         _remember(whole_key, plan)
         if isinstance(plan, str):
             raise NotHeld(plan)
+        if plan.is_random and torch.equal(generator, torch.get_rng_state()):
+            raise NotHeld("a step that seeds or restores torch's generator")
         return plan, run.probe.outside
     return None
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from looping import assert_equals_loop, fused, leaf, loop, with_gradients
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import onnxrnn
 from onnxrnn._scan import probing
@@ -109,7 +110,36 @@ def _reading_numpy(x, h):
     return h, h * float(x.detach().numpy().max())
 
 
+class AddsALoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + 0.1 * ctx.saved_tensors[0]
+
+
+def _seeding(x, h):
+    torch.manual_seed(1)
+    return h, h + x * torch.rand_like(x)
+
+
+def _clamping_data(limit):
+    def step(x, h):
+        h.data.clamp_(max=limit)
+        return h, h * x.sigmoid() + 1
+
+    return step
+
+
 LOOPS = {
+    "gradient of zero": lambda: lambda x, h: (h, AddsALoss.apply(h + x)),
+    "torch's generator": lambda: _seeding,
+    "as_strided": lambda: lambda x, h: (h, h + x.as_strided([3], [1], 0)),
+    "its state in": lambda: _clamping_data(0.5),
+    "its x or its state": lambda: _clamping_data(2.5),  # which changes nothing in the first steps
     "depends on an input": lambda: lambda x, h: (h, h + x if x.sum() > 0 else h - x),
     "item|runs differ": lambda: lambda x, h: (h, h * x.max().item()),
     "into Python|runs differ": lambda: _reading_numpy,
@@ -137,6 +167,74 @@ def test_it_is_the_loop(cause):
         torch.testing.assert_close((with_gradients(results, [xs, first]), own), (expected, state))
     with pytest.raises(RuntimeError, match=f"onnxrnn.scan cannot fuse .*({cause})"):
         fused(LOOPS[cause](), xs, first.clone())
+
+
+def _writing_to_twins(x, state):
+    return state[0].add_(x) + state[1], state
+
+
+def _returning_a_view(x, state):
+    return state[0].add_(x)[0], state
+
+
+@pytest.mark.parametrize("step", [_writing_to_twins, _returning_a_view])
+def test_a_write_to_the_state_reaches_its_aliases(step):
+    xs = torch.randn(5, 2, 3)
+    with pytest.warns(UserWarning, match="in place"):
+        results = onnxrnn.scan(step, xs, [torch.ones(2, 3)] * 2)
+    torch.testing.assert_close(results, loop(step, xs, [torch.ones(2, 3)] * 2))
+
+
+def test_a_step_that_stores_its_state_over_the_first_one():
+    xs, kept = torch.ones(5, 1), torch.zeros(1)
+    with pytest.warns(UserWarning, match="cannot fuse"):
+        onnxrnn.scan(lambda x, h: (x, kept.copy_(h + x).clone()), xs, kept)
+    assert kept == 5
+
+
+def test_a_reentrant_checkpoint_in_a_step_adds_nothing_to_a_gradient():
+    xs, weight, gradients = leaf(5, 3), leaf(3), []
+
+    def step(x, h):
+        return x, checkpoint(lambda h: h * weight, x + h, use_reentrant=True)
+
+    with pytest.warns(UserWarning, match="cannot fuse"):
+        for run in (onnxrnn.scan, loop):
+            run(step, xs, torch.ones(3))[1].sum().backward()
+            gradients.append(weight.grad)
+            weight.grad = None
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_backward_pass_that_repeats_its_dropout():
+    xs = torch.ones(5, 30, requires_grad=True)
+    with pytest.warns(UserWarning, match="draws random numbers"):
+        ys, _ = onnxrnn.scan(lambda x, h: (checkpoint(F.dropout, x, use_reentrant=True), h), xs, ())
+    ys.sum().backward()
+    assert torch.equal(xs.grad, ys)
+
+
+def test_training_on_xs_from_inference_mode():
+    weight = leaf(3)
+    with torch.inference_mode():
+        xs = torch.randn(5, 3)
+    assert_equals_loop(lambda x, h: (h, (x + h) * weight), xs, torch.ones(3), [weight])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_step_that_cannot_be_recorded():
+    def step(x, h):
+        return h, torch.func.jvp(lambda h: h @ h, (h,), (x,))[1]
+
+    with pytest.warns(UserWarning, match="cannot fuse"):
+        assert_equals_loop(step, torch.randn(5, 3, 3), torch.ones(3, 3), run=onnxrnn.scan)
+
+
+def test_a_fault_in_planning_gives_the_loop(monkeypatch):
+    monkeypatch.setattr(probing, "_known", collections.OrderedDict())
+    monkeypatch.setattr(probing.Plan, "__init__", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        assert_equals_loop(_same, torch.randn(5, 3), torch.ones(3), run=onnxrnn.scan)
 
 
 def test_a_wrong_index_gets_the_loops_error():
