@@ -156,9 +156,6 @@ class Probe {
       return;
     }
     for (const c10::IValue& argument : call.inputs()) write_value(argument, /*is_result=*/false);
-    if (name == "aten::as_strided" && !memory_of(call.inputs()[0].toTensor(), true).is_own) {
-      obstacle = "as_strided on a tensor from outside the step";
-    }
   }
 
   // NOLINTNEXTLINE(misc-no-recursion): lists are shallow

@@ -10,10 +10,10 @@ from torch import Tensor, fx
 
 from ..._program.code import NotHeld
 from ..._scan import may_fuse
-from ..._scan.fused import DataNotHeld, run_plan
+from ..._scan.fused import run_plan
 from ..._scan.plain import PlainLoop
 from ..._scan.planning import Plan
-from ..._scan.probing import StateChanges, find_plan
+from ..._scan.probing import DataNotHeld, StateChanges, find_plan
 from ..._torch.modules import has_forward_hooks
 from ..._torch.operators import writes_to
 from .guesses import with_guesses
