@@ -32,6 +32,18 @@ double nearest_bfloat16(float value) {
   return std::ldexp(std::nearbyint(fraction * 256), exponent - 8);
 }
 
+// These products serve only calls whose operands are bfloat16.
+template <class T>
+Sample<T> sample_in_bfloat16(const Shape& shape) {
+  Sample<T> sample(shape);
+  sample.for_each_operand([&](int direction, Operand operand) {
+    for (T& value : sample.values[direction][operand]) {
+      value = static_cast<T>(nearest_bfloat16(static_cast<float>(value)));
+    }
+  });
+  return sample;
+}
+
 TEST_P(Pairs, EveryTileSumsTheRoundedTerms) {
   const PairKernels& pairs = *GetParam().pairs;
   const int64_t lanes = GetParam().single.lanes;
@@ -69,9 +81,9 @@ TEST_P(Pairs, LayersAreNearTheExactOnesWithAnyThreads) {
   for (const Shape& shape : shapes_of(
            {{5, 4, 7, 33}, {1, 50, 37, 32}, {40, 11, 20, 49}, {3, 201, 0, 35}, {9, 24, 50, 130}})) {
     SCOPED_TRACE(shape);
-    Sample<double> exact(shape);
-    Sample<float> rounded(shape);
-    Sample<float> threaded(shape);
+    Sample<double> exact = sample_in_bfloat16<double>(shape);
+    Sample<float> rounded = sample_in_bfloat16<float>(shape);
+    Sample<float> threaded = rounded;
     exact.run({runnable_kernels().back(), 1, run_in_turn}, true);
     rounded.run({&GetParam(), 1, run_in_turn}, true);
     threaded.run({&GetParam(), 3, run_in_turn}, true);

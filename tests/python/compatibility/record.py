@@ -29,7 +29,11 @@ def record_snapshots():
 def write_torchscript(module, example, path):
     """Without the debug records, which hold the sources' paths."""
     whole = io.BytesIO()
-    torch.jit.save(torch.jit.script(module), whole)
+    if isinstance(module, saved_modules.Scanning):  # which torch.jit.script cannot compile
+        T, N = torch.export.Dim("T"), torch.export.Dim("N")
+        torch.jit.save(onnxrnn.to_torchscript(module, example, ({0: T, 1: N}, {0: N})), whole)
+    else:
+        torch.jit.save(torch.jit.script(module), whole)
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as target:
         for entry in source.infolist():
             if not entry.filename.endswith(".debug_pkl"):

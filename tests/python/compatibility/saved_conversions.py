@@ -26,6 +26,19 @@ _RECURRENT = """=> (float[T, 2, N, 4] y, float[1, N, 4] last) {
     "", last = GRU<hidden_size = 4, linear_before_reset = 1>(x, gru_W, gru_R)
 }"""
 
+# This loop becomes an RNN for as long as `gain` keeps its value.
+_CELL = """=> (last, ys) <float gain = {1.0}> {
+    first = ReduceMax<axes = [0], keepdims = 0>(x)
+    last, ys = Scan<num_scan_inputs = 1, body = cell (float[N, 3] h, float[N, 3] item) => (new, y) {
+        own = MatMul(h, R)
+        given = MatMul(item, W)
+        sum = Add(own, given)
+        scaled = Mul(sum, gain)
+        new = Tanh(scaled)
+        y = Identity(new)
+    }>(first, x)
+}"""
+
 _CONTROL_FLOW = """=> (chosen, halved, scanned, stacked) {
     total = ReduceSum<keepdims = 0>(x)
     zero = Constant<value_float = 0.0>()
@@ -130,6 +143,7 @@ CONVERSIONS = {
     "control_flow_trainable": partial(
         _converted, _CONTROL_FLOW, {"mix": (3, 3), "bias": (3,)}, trainable=True
     ),
+    "rewritten_loop": partial(_converted, _CELL, {"W": (3, 3), "R": (3, 3)}),
     "folded": partial(_converted, _FOLDED, _FOLDED_WEIGHTS),
     "folded_trainable": partial(_converted, _FOLDED, _FOLDED_WEIGHTS, trainable=True),
 }

@@ -341,6 +341,21 @@ class NamedFunctions(torch.nn.Module):
         return [self.frozen(x), self.divide(lengths * 7, 1 - 2 * lengths)]
 
 
+class Scanning(torch.nn.Module):
+    """A cell of the user's, which files hold as a loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix, self.norm = torch.nn.Linear(I + H, H), torch.nn.LayerNorm(H)
+
+    def step(self, x, h):
+        h = self.norm(self.mix(torch.cat([x, h], 1))).tanh()
+        return 2 * h, h
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> list[torch.Tensor]:
+        return list(onnxrnn.scan(self.step, x, x.new_zeros(x.shape[1], H)))
+
+
 CASES = {
     "operators": Operators,
     "layers": Layers,
@@ -359,6 +374,7 @@ CASES = {
     "accelerated_subclass": lambda: onnxrnn.accelerate(TestingClasses()),
     "frozen_subclass": lambda: onnxrnn.freeze(TestingClasses()),
     "named_functions": NamedFunctions,
+    "scanning": Scanning,
 }
 # These are saved only as state dicts and pickles.
 PICKLED_ONLY = {*CONVERSIONS, *(name for name in CASES if "short" in name or "subclass" in name)}

@@ -90,9 +90,9 @@ def frozen_copy(module: nn.Module, weights: torch.dtype, keeps_packed: bool) -> 
             "parameters. Compare the results.",
             stacklevel=3,
         )
-    for each in result.modules():
-        if isinstance(each, OverTime):
-            each.forget_plans()
+    for member in result.modules():
+        if isinstance(member, OverTime):
+            member.forget_plans()
     for _, parameter in result.named_parameters():
         parameter.requires_grad, parameter.grad = False, None
     return result

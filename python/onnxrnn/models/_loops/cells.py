@@ -146,7 +146,7 @@ def _cell(
     item: Any = only_atom(x := items.pop()) if len(items) == 1 else None  # type: ignore[arg-type]
     if getattr(item, "kind", "") != "item" or any(each.name == "AtMost" for each in activations):
         return
-    widths = set()
+    widths: set[Any] = set()
     apart = [] if after_reset is None else [(after_reset, {gates[0][1]})]
     for value, operands in [*((value, {x, state} - {None}) for value, state in gates), *apart]:
         atoms = [atom for product, _ in value for atom in product]

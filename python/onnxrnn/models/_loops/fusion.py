@@ -200,7 +200,7 @@ class _Writer:
         self._results = RecurrentCall(cell.op, tensors | cell.attributes | self._flags).run()
 
     def _proxies(self, nodes: Any) -> Any:
-        return fx.map_arg(nodes, lambda node: fx.Proxy(node, self._tracer))
+        return fx.map_arg(nodes, lambda node: fx.Proxy(node, self._tracer))  # type: ignore[arg-type, return-value]
 
     def _function(self, function: Any, *args: Any) -> Any:
         return self._tracer.create_proxy("call_function", function, args, {})

@@ -62,7 +62,7 @@ class Plans:
         count = min((size for i, _, size in free if i in self._ports.states), default=0)
         if count < 2 or has_forward_hooks(self._module):
             return None
-        single = tuple(
+        single: Any = tuple(
             (tuple(1 if (i, axis, count) in free else n for axis, n in enumerate(shape)), *rest)
             for i, (shape, *rest) in enumerate(forms)
         )

@@ -48,9 +48,10 @@ def _notes_on(body: fx.GraphModule) -> _Notes:
     if notes is None or notes.code != body.code:
         graph = body.graph
         reads = graph.find_nodes(op="placeholder")[0].users
+        results: Any = graph.output_node().args[0]
         unchanged = {
             place
-            for place, result in enumerate(graph.output_node().args[0])
+            for place, result in enumerate(results)
             if result in reads and result.target is operator.getitem and result.args[1] == place
         }
         is_ours = all(type(each).__name__ != "ImportedNode" for each in body.modules())

@@ -89,7 +89,7 @@ def _sliced(x: Tensor, index: Any) -> Tensor:
             torch.where(end < 0, end + size, end).clamp(0, size) if isinstance(end, Tensor) else own
             for end, own in zip(ends, _fixed(ends, size), strict=False)
         )
-        length = assumed((stop - start).clamp(min=0))
+        length = assumed((stop - start).clamp(min=0))  # type: ignore[union-attr]
         x = x.index_select(axis, start + torch.arange(length, device=x.device))
     return x
 

@@ -157,10 +157,11 @@ def _floor_divide(a: Any, b: Any) -> Any:
     return opset18.Div(opset18.Sub(a, opset18.Mod(a, b)), b)
 
 
+@torch.no_grad()  # or it would also trace a scan's backward pass
 def _translate(exported: Any, dynamic_shapes: Any) -> Any:
     mended: dict[Any, Any] = {torch.ops.aten.sort.stable: _sort, operator.floordiv: _floor_divide}
     try:
-        return torch.no_grad(torch.onnx.export)(  # or it would also trace a scan's backward pass
+        return torch.onnx.export(
             exported,
             dynamic_shapes=dynamic_shapes,  # for the axes' names
             opset_version=_OPSET,

@@ -70,7 +70,7 @@ def _copy_calls(source: fx.GraphModule, graph: fx.Graph, copies: dict[fx.Node, A
         if node.target is torch.ops.higher_order.scan:
             copies[node] = _loop_for(source, node, graph, *args[1:4])
         elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not args[0]:
-            inner = source.get_submodule(node.args[1].target)
+            inner: Any = source.get_submodule(node.args[1].target)
             given = dict(zip(inner.graph.find_nodes(op="placeholder"), args[2:], strict=True))
             results = _copy_calls(inner, graph, given)
             copies[node] = [graph.call_method("detach", (x,)) for x in results]
@@ -89,7 +89,7 @@ def _loop_for(
 ) -> fx.Node:
     """torch's scan as the loop of a converted model, which passes sizes as tensors."""
     name, *_, given = scan.args[:4]
-    step = owner.get_submodule(name.target)  # type: ignore[union-attr, arg-type]
+    step: Any = owner.get_submodule(name.target)  # type: ignore[union-attr, arg-type]
     are_sizes = [not isinstance(getattr(x, "meta", {}).get("val"), Tensor) for x in given]  # type: ignore[union-attr]
 
     body = fx.Graph()

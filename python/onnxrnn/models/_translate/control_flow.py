@@ -148,7 +148,8 @@ def _repeat(
         *zip(given[::2], given[1::2], strict=True)
     ]
     slices = [_piece(inner, value, *join) for value, join in zip(slices, joins, strict=True)]
-    axes, empties = [axis for axis, _ in joins], []
+    axes = [axis for axis, _ in joins]
+    empties: list[Tensor | fx.Node] = []
     declared = [*op.attribute("body").output][::-1][: len(slices)][::-1]
     for value, (axis, new_axis), info in zip(slices, joins, declared, strict=True):
         sizes = [size if isinstance(size, int) else None for size in shape_of(value) or ()]
