@@ -107,16 +107,20 @@ def onnx_runtime(row: Row, inputs: Inputs) -> Call:
     return partial(session.run, None, {name: t.numpy() for name, t in _fed(inputs).items()})
 
 
-def onnx_runtime_int8(row: Row, inputs: Inputs) -> Call:
-    """Its quantiser leaves a GRU in float32."""
+def int8_session(model: onnx.ModelProto, **settings: object) -> onnxruntime.InferenceSession:
+    """ONNX Runtime on what its quantiser makes of the model. That leaves a GRU in float32."""
     from onnxruntime.quantization import quantize_dynamic
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.x64quantprecision", "1")
     with tempfile.TemporaryDirectory() as folder:
-        quantize_dynamic(onnx_model(row, inputs), path := f"{folder}/model.onnx")
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        quantize_dynamic(model, path := f"{folder}/model.onnx", **settings)
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def onnx_runtime_int8(row: Row, inputs: Inputs, per_channel: bool = False) -> Call:
+    session = int8_session(onnx_model(row, inputs), per_channel=per_channel)
     return partial(session.run, None, {name: t.numpy() for name, t in _fed(inputs).items()})
 
 
