@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from onnxrnn._operators import functional, shortcuts
 from onnxrnn._operators.calls import INPUTS
+from onnxrnn._torch.modules import renew_uncounted_integers
 from onnxrnn._torch.scripting import is_scripting
 
 STORAGE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
@@ -181,6 +182,7 @@ class Packed(nn.Module):
                     f"{prefix}packed must be of a layer with this one's sizes and attributes, and "
                     f"with weights={own}, got another, of {stored}"
                 )
+        renew_uncounted_integers(self)
         super()._load_from_state_dict(state, prefix, *others)
 
 

@@ -35,6 +35,14 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def renew_uncounted_integers(module: nn.Module) -> None:
+    """Before a load. Plans hold copies of packed weights and indices, and know a change by a
+    tensor's identity and count of writes. One from inference mode keeps no count."""
+    for name, x in module._buffers.items():
+        if x is not None and x.is_inference() and not x.is_floating_point():
+            module._buffers[name] = x.clone()
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

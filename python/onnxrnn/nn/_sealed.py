@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from onnxrnn._packed import Packed, PackedFeedforward, storage_type_of
 from onnxrnn._packed.feedforward import Feedforward
 from onnxrnn._torch.capture import is_compiling
-from onnxrnn._torch.modules import own_parameters
+from onnxrnn._torch.modules import own_parameters, renew_uncounted_integers
 from onnxrnn.nn._classes import put_in_front
 
 _WEIGHT = re.compile(r"(weight|bias)(_(ih|hh|hr)(_l\d+)?(_reverse)?)?|_flat_weights")
@@ -83,6 +83,7 @@ class Sealed(nn.Module):
         if given:
             floats = {name: x.detach().to("cpu", torch.float32) for name, x in given.items()}
             state.update({prefix + key: x for key, x in self._packed_state(floats).items()})
+        renew_uncounted_integers(self)
         super()._load_from_state_dict(state, prefix, *others)
 
 

@@ -30,8 +30,8 @@ class Programs:
         self._changes = self._calls_to_wait = 0
 
     def _for_weights(self, members: list[Tensor]) -> dict[int, Any] | None:
-        """None while the weights keep changing. Other members are in the plan's own key."""
-        weights = [x for x in members if x.is_floating_point()]
+        """None while the weights keep changing. Packed ones are in the plan's own key."""
+        weights = [x for x in members if x.dtype != torch.uint8]
         known, programs = self._made
         if len(known) != len(weights) or not all(map(torch.equal, known, weights)):
             self._changes += bool(programs)

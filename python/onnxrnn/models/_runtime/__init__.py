@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 
 from ..._torch import pytree
 from ..._torch.capture import check_symbolic, is_compiling, is_export_at_its_root, is_exporting
+from ..._torch.modules import renew_uncounted_integers
 from ..._torch.scripting import is_scripting, is_tracing
 from . import (
     batched_layers,
@@ -488,6 +489,7 @@ class ConvertedModule(fx.GraphModule):
         short_convolutions.migrate(self._recipes, state, prefix)
         checkpoints.fit(self, state, prefix)
         checkpoints.undo_stale_loops(self, state, prefix)
+        renew_uncounted_integers(self)
         super()._load_from_state_dict(state, prefix, *others)
 
 

@@ -115,3 +115,12 @@ def test_a_deep_narrow_line_beside_a_shallow_wide_one(monkeypatch):
         onnxrnn.over_time(module, STATES), module, torch.randn(130, 64), torch.randn(164)
     )
     assert max(sizes) <= 2 * 164
+
+
+def test_integers_that_change_without_a_trace_count():
+    text = "(int64[2] x, int64[2] s) => (y, new) { new = Add(s, x) y = Mul(new, K) }"
+    module = onnxrnn.convert(parse(text, K=[2, 3]))
+    whole, ones = onnxrnn.over_time(module, STATES), torch.ones(3, 2, dtype=torch.int64)
+    for expected in ([8, 12], [12, 16]):
+        assert whole(ones, ones[0])[0][-1].tolist() == expected
+        module.K.data.add_(1)
