@@ -176,8 +176,8 @@ def test_a_scalar_of_the_state_dict_takes_effect():
     assert "onnxrnn.rnn" in module.code
     module.load_state_dict(onnxrnn.convert(other).state_dict())
     assert_agrees(other, module, *samples_for_cell())
-    with pytest.raises(RuntimeError, match="half"):
-        frozen.load_state_dict(frozen.state_dict() | {"half": torch.tensor(3.0)})
+    with pytest.raises(RuntimeError, match="changes 'half_2'"):
+        frozen.load_state_dict(frozen.state_dict() | {"half_2": torch.tensor(3.0)})
 
 
 def _layer(n, source):
