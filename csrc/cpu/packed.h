@@ -1,7 +1,7 @@
 #pragma once
 
 // A layer's weights and attributes as bytes that any instruction set can run from. Users save
-// these: docs/packed.md gives the format, and a change to it needs a new version.
+// these: docs/reference/formats.md gives the format, and a change needs a new version.
 
 #include <cstddef>
 #include <span>

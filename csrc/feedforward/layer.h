@@ -1,7 +1,7 @@
 #pragma once
 
 // A convolution or linear layer on packed weights, with its bias and the activation that follows.
-// Users save the bytes: docs/packed.md gives the format, and a change to it needs a new version.
+// Users save the bytes: docs/reference/formats.md has the format, and a change needs a new version.
 
 #include <cstddef>
 #include <span>

@@ -1,7 +1,7 @@
 #pragma once
 
 // A step program: a list of instructions that describes one row, and runs on any number of them.
-// Users save the bytes: docs/program-format.md gives the format, and a change needs a new version.
+// Users save the bytes: docs/reference/formats.md has the format, and a change needs a new version.
 
 #include "cpu/scratch.h"
 #include "program/instruction.h"

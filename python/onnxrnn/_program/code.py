@@ -48,7 +48,7 @@ class Port(NamedTuple):
 
 @dataclass(eq=False)
 class Instruction:
-    """`fields` are as docs/program-format.md lists them: a tuple is a shape, and an array is a
+    """`fields` are as docs/reference/formats.md lists them: a tuple is a shape, and an array is a
     constant."""
 
     name: str

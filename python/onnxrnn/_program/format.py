@@ -1,4 +1,4 @@
-"""Writes a program's bytes, as docs/program-format.md describes them."""
+"""Writes a program's bytes, as docs/reference/formats.md describes them."""
 
 import json
 import struct

@@ -1,4 +1,4 @@
-"""The table in docs/operators.md, row by row.
+"""The table in docs/reference/operators.md, row by row.
 
 Single activations are in test_activations.py, dtypes and empty sizes in test_tensors.py, refusals
 in test_errors.py and opsets in test_onnx2fx.py.
