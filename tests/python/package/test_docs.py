@@ -1,4 +1,4 @@
-"""Runs the snippets of the README and the docs, and checks the names in those that cannot run."""
+"""Runs the snippets of the README and the docs, and checks their links and commands."""
 
 import re
 import shlex
@@ -16,8 +16,10 @@ from onnxrnn import _cli
 from support.marks import HAS_TORCHSCRIPT
 from support.shared_data import REPOSITORY, shared_path
 
-PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
-for_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")])
+for_each_page = pytest.mark.parametrize(
+    "page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY))
+)
 
 SHELL = {"sh", "bash", "shell"}
 NOT_RUN = {"", "text", "cmake", "cpp"}
@@ -111,6 +113,48 @@ def unknown_names(program, arguments):
         named = re.findall(r"(?<!\S)--[\w-]+", line)
         known = re.findall(r'"(--[\w-]+)"', " ".join(script.read_text() for script in scripts))
     return unknown + [name for name in named if name not in known and name != "--help"]
+
+
+def prose_of(page):
+    return re.sub(r"^ *```.*\n(?s:.*?)^ *```$", "", page.read_text(), flags=re.MULTILINE)
+
+
+def anchors_of(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links_of(page):
+    """Each link within the repository: as it is written, its file, and its anchor."""
+    for link in re.findall(r"\]\((?!\w+:)([^)]+)\)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        yield link, (page.parent / path if path else page).resolve(), anchor
+
+
+def broken_links(page):
+    return [
+        link
+        for link, file, anchor in links_of(page)
+        if not file.exists() or (anchor and anchor not in anchors_of(file))
+    ]
+
+
+@for_each_page
+def test_links_lead_somewhere(page):
+    assert broken_links(page) == []
+
+
+def test_a_broken_link_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("## `a(b)` C\n[1](#ab-c) [2](page.md#d) [3](e.md)\n```sh\n# d\n```")
+    assert broken_links(page) == ["page.md#d", "e.md"]
+
+
+def test_the_manual_lists_every_page():
+    index = REPOSITORY / "docs/README.md"
+    listed = {index.resolve(), *(file for _, file, _ in links_of(index))}
+    assert [page for page in index.parent.rglob("*.md") if page.resolve() not in listed] == []
 
 
 @for_each_page
