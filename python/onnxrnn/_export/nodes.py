@@ -223,6 +223,12 @@ def _refuse_packed(g: Graph, arguments: Arguments) -> NoReturn:
     )
 
 
+def _refuse_program(g: Graph, arguments: Arguments) -> NoReturn:
+    raise NoOnnxNodeError(
+        "a fused module cannot be exported to ONNX: export the module that was given to fuse"
+    )
+
+
 TRANSLATIONS: dict[str, Callable[[Graph, Arguments], Sequence[Value]]] = {
     **{op_type.lower(): partial(_onnx_layer, op_type) for op_type in _OP_TYPES},
     **{f"nn_{op_type.lower()}": partial(_nn_layer, op_type) for op_type in _OP_TYPES},
@@ -230,4 +236,5 @@ TRANSLATIONS: dict[str, Callable[[Graph, Arguments], Sequence[Value]]] = {
     "inference_lstm": _inference_lstm,
     **{name: partial(_refuse, name) for name in ("extended_lstm", "sru")},
     **dict.fromkeys(("_packed_lstm", "_packed_rnn", "_packed_feedforward"), _refuse_packed),
+    "_run_program": _refuse_program,
 }

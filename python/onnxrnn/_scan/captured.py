@@ -1,17 +1,23 @@
 """`scan` in a graph that torch captures whole: torch's own scan, which keeps the length free."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch.capture import higher_order_scan
+from .._torch.capture import SCAN_HAS_GRADIENTS, higher_order_scan
 from .plain import Step
 from .trees import filled, in_order_of, leaves_of, pair_from, sequences_in
 
 
 def captured_scan(step: Step, xs: Any, state: Any, reverse: bool) -> tuple[Any, Any]:
     sequences, first = sequences_in(xs), leaves_of(state, "state")
+    if torch.is_grad_enabled() and not SCAN_HAS_GRADIENTS:
+        problem = "Before version 2.15, torch can compute wrong gradients for a captured scan"
+        if torch.compiler.is_dynamo_compiling():
+            raise RuntimeError(f"{problem}: compile without fullgraph, or call under no_grad.")
+        warnings.warn(f"{problem}: do not train a program from torch.export.", stacklevel=3)
 
     def advance(carried: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], Any]:
         item = filled(xs, "xs", dict(zip(sequences, x, strict=True)))

@@ -54,6 +54,11 @@ def outside_graph(function: Any) -> Any:
     return torch.compiler.disable(function)
 
 
+# In torch 2.11, no gradient flows through a state whose first value needs none. 2.15 is the oldest
+# that was checked to be right.
+SCAN_HAS_GRADIENTS = torch.__version__ >= "2.15"
+
+
 def higher_order_scan(step: Any, state: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
     """The one loop that torch can capture with its gradients, and write as ONNX's Scan."""
     return torch._higher_order_ops.scan(step, state, xs, reverse=reverse)

@@ -323,6 +323,11 @@ def test_export_and_compile(pair):
     assert_close(torch.compile(streams, fullgraph=True, backend="aot_eager")(x), x.exp())
 
 
+def test_onnx_is_refused(tmp_path):
+    with pytest.raises(NotImplementedError, match="export the module that was given to fuse"):
+        onnxrnn.to_onnx(fuse(torch.exp, torch.zeros(3)), (torch.zeros(3),), tmp_path / "out.onnx")
+
+
 @pytest.mark.slow
 def test_inductor(pair):
     (model, fused), inputs = pair, inputs_for()

@@ -1,6 +1,7 @@
 """The loop that `scan` must equal, and a comparison of the two."""
 
 import importlib.util
+import sys
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -11,7 +12,8 @@ from support.shared_data import shared_path
 
 def shared_cells():
     spec = importlib.util.spec_from_file_location("cells", shared_path("cells.py"))
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = sys.modules["cells"] = importlib.util.module_from_spec(spec)  # where Dynamo looks
+    spec.loader.exec_module(module)
     return module
 
 

@@ -59,6 +59,17 @@ def test_export(model, tmp_path):
     assert_takes_any_size(model, onnxrnn.load(tmp_path / "model.pt2"))
 
 
+@pytest.mark.slow
+def test_an_exported_program_trains_or_warns(recwarn):
+    model, x = Model(), leaf(5, 3, 4)
+    exported = torch.export.export(model, (x.detach(),)).module()
+    has_warned = any("wrong gradients" in str(each.message) for each in recwarn)
+    assert has_warned == (torch.__version__ < "2.15")
+    if not has_warned:
+        expected = with_gradients(model.as_loop(x), [x])
+        torch.testing.assert_close(with_gradients(exported(x), [x]), expected, rtol=1e-3, atol=1e-3)
+
+
 @needs_torchscript
 @pytest.mark.quick("WorldModelGRU")
 def test_torchscript(model, tmp_path):
@@ -84,6 +95,11 @@ def test_onnx(model, tmp_path):
 def test_compile(model, fullgraph):
     torch.compiler.reset()
     compiled = torch.compile(model, backend="aot_eager", dynamic=True, fullgraph=fullgraph)
+    if fullgraph and torch.__version__ < "2.15":
+        with pytest.raises(RuntimeError, match="wrong gradients"):
+            compiled(leaf(5, 3, 4))
+        with torch.no_grad():
+            return assert_takes_any_size(model, compiled)
     for i, (steps, batch) in enumerate([(5, 3), (9, 6)]):
         x = leaf(steps, batch, 4)
         leaves = [x, *model.parameters()]

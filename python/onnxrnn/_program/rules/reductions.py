@@ -259,7 +259,7 @@ def _max_pool(
 
 
 def _adaptive_max_pool(lowering: Any, outs: Any, x: Tensor, sizes: list[int]) -> Any:
-    if math.prod(sizes) == 1:  # torch's formula also has the indices
+    if math.prod(sizes) == 1 and torch.__version__ >= "2.15":  # whose formula also has the indices
         return NotImplemented
     value = lowering.value(x)
     for axis, count in enumerate(sizes, x.dim() - len(sizes)):

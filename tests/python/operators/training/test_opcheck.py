@@ -38,6 +38,7 @@ def test_every_operator_is_covered_here():
     others |= {"_packed_lstm", "_packed_rnn"}  # test_prepack.py checks these
     others |= {"_pack_feedforward", "_packed_feedforward"}  # test_feedforward.py
     others |= {"_run_program", "_check_program", "_time_program", "_program_names"}
+    others |= {"_run_loop"}  # which only scan calls, and no graph holds
     others |= {f"_pack_{prefix}{op}" for prefix in ("", "nn_") for op in ("lstm", "gru", "rnn")}
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("onnxrnn::")}
     covered = {*layers, *(f"_{layer}_backward" for layer in layers), *others}
