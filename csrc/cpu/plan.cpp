@@ -112,8 +112,8 @@ bool worth_packing(const View& weights, int64_t depth, int64_t rows, int64_t pas
   if (weights.column != 1 || depth < lanes) return true;  // the dot kernel cannot read these
   // A dot product wastes a few vector operations on its sum, which shallow ones feel most.
   const double uses = static_cast<double>(rows) * static_cast<double>(passes);
-  const double vectors = static_cast<double>(depth) / static_cast<double>(lanes);
-  return static_cast<double>(passes) > kPassesToRepayPacking || uses > 4 + 2 * vectors;
+  return static_cast<double>(passes) > kPassesToRepayPacking ||
+         uses > 4 + static_cast<double>(depth) / 8;
 }
 
 const TinyKernel* tiny_kernel(const Problem& problem, const Machine& machine) {
