@@ -15,8 +15,8 @@ from ..._program.recording import Recording
 from ..._torch.rehearsal import Rehearsal
 
 _BLOCK_BYTES = 256 << 10  # of a block's largest tensor, which stays in the cache
-_MOST_FRAMES = 16
-_MOST_CALLS = 4_000
+_MOST_FRAMES = 24  # whole tiles of a product, which have 6 or 8 rows
+_MOST_CALLS = 6_000
 
 
 class Programs:
@@ -46,10 +46,11 @@ class Programs:
         """Each tensor has `streams` more axes in front. None if programs cannot do it."""
         if (programs := self._for_weights(members)) is None:
             return None
-        count, done = frames[0].size(streams), 0
+        count, done, size = frames[0].size(streams), 0, self._frames
         wholes: list[Tensor] = []
         while done < count:
-            size = self._frames if count - done >= self._frames else 1
+            while size > count - done:  # few sizes, as each needs a program
+                size = max(size // 4, 1)
             inputs = (*(x.narrow(streams, done, size) for x in frames), *states)
             if size not in programs:
                 programs[size] = self._lower([x[(0,) * streams] for x in inputs], members)

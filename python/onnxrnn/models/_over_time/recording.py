@@ -98,6 +98,11 @@ class Frame(TorchFunctionMode):
             raise Unplannable(_ON_DATA)
         if not torch.is_grad_enabled():
             raise Unplannable("a handler has gradients of its own")
+        bias = args[2] if function is nn.functional.linear and len(args) == 3 else None
+        if bias is not None and self._value_of(bias).varies:
+            # A bias that comes from a state must not draw the product into the state's cycle.
+            product = self.__torch_function__(function, types, args[:2])
+            return self.__torch_function__(torch.add, types, (product, bias))
         given = tensors_in((args, kwargs))
         arguments = pytree.tree_map_only(Tensor, self._value_of, (args, kwargs or {}))
         call = Call(

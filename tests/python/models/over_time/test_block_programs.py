@@ -40,6 +40,14 @@ def test_a_cell_that_is_spelled_out_leaves_no_loop_in_python(trains):
     assert ("aten::neg" in names) == trains
 
 
+@pytest.mark.parametrize("frames", [5, 24, 37])
+def test_a_product_stays_out_of_the_cycle_that_its_bias_is_in(frames):
+    module = converted("sum = Gemm(x, W, s) new = Tanh(sum) y = Neg(new)")
+    whole = onnxrnn.over_time(module, STATES)
+    assert_equals_loop(whole, module, torch.randn(frames, 1, 4), torch.randn(1, 4))
+    assert "a loop over 2 of the calls (add, tanh)" in repr(whole)
+
+
 def test_weights_that_change_without_a_trace_count():
     module = converted(CELL + "y = Neg(new)")
     whole, inputs = onnxrnn.over_time(module, STATES), (torch.randn(20, 1, 4), torch.randn(1, 4))
