@@ -350,6 +350,7 @@ class BackwardJob : public Job<T> {
         // Panels that adjoin make a plain transposition.
         kernels_.pack({View{slot + unit, kElementTypeOf<T>, 0, 1, slot_row_}, count, rows, strip,
                        lanes_, strip_row_});
+        // NOLINTNEXTLINE(readability-suspicious-call-argument): the strip is transposed
         rounded({strip, strip_row_}, {strip, strip_row_}, count, rows);
         multiply({.a = strip,
                   .a_row = strip_row_,

@@ -148,7 +148,7 @@ void run_kernel(const ops::Invocation& invocation) {
   if (const char* fault = loaded->program.run(ports.regions, ports.rows, ops::torch_machine())) {
     reject(fault);
   }
-  finish(invocation, std::move(ports.results));
+  finish(invocation, ports.results);
 }
 
 void shapes_kernel(const ops::Invocation& invocation) {

@@ -12,6 +12,7 @@
 #include "runtime/onnxrnn.h"
 
 namespace onnxrnn::runtime {
+namespace {
 
 using program::Port;
 using program::Region;
@@ -184,6 +185,7 @@ const onnxrnn_port* no_port(size_t index, size_t count) {
   return nullptr;
 }
 
+}  // namespace
 }  // namespace onnxrnn::runtime
 
 using onnxrnn::reject;

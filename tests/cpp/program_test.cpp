@@ -169,6 +169,7 @@ TEST(RuntimeThreads, HandlesShareWeightsAndOutliveEachOther) {
   const Program program(bytes, *kernels_under_test()[0]);
   Model first = open_sample(1);
   std::vector<Model> others;
+  others.reserve(3);
   for (int n = 0; n < 3; ++n) others.emplace_back(onnxrnn_share(first.get(), 99), onnxrnn_close);
   first.reset();
   cpu::run_on_new_threads(3, [&](int worker) {

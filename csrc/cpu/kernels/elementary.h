@@ -97,7 +97,8 @@ ONNXRNN_INLINE V exp_minus_one(V x) {
 template <size_t Terms>
 constexpr std::array<float, Terms> odd_reciprocals(float sign) {
   std::array<float, Terms> series{};
-  for (size_t i = 0; i < Terms; ++i) series[i] = (i % 2 == 1 ? sign : 1) / float(2 * i + 1);
+  for (size_t i = 0; i < Terms; ++i)
+    series[i] = (i % 2 == 1 ? sign : 1) / static_cast<float>(2 * i + 1);
   return series;
 }
 
@@ -115,7 +116,7 @@ ONNXRNN_INLINE V log(V x) {
     const V usual = fma(__builtin_convertvector(n, V), splat(std::numbers::ln2_v<float>),
                         (s + s) * polynomial(s * s, kSeries));
     const V unusual = x == 0 ? splat(-kInfinity) : (x < 0 ? splat(kNotANumber) : x);
-    return (x > 0) & (x < kInfinity) ? usual : unusual;
+    return ((x > 0) & (x < kInfinity)) ? usual : unusual;
   }
 }
 
@@ -123,7 +124,7 @@ ONNXRNN_INLINE V log(V x) {
 template <class V>
 ONNXRNN_INLINE V log_of_one_plus(V x) {
   const V sum = x + 1;
-  return (sum == 1) | (x == Scalar<V>{kInfinity}) ? x : log(sum) * (x / (sum - 1));
+  return ((sum == 1) | (x == Scalar<V>{kInfinity})) ? x : log(sum) * (x / (sum - 1));
 }
 
 template <class V>
@@ -136,7 +137,7 @@ ONNXRNN_INLINE V power(V x, V y) {
     const auto is_odd = is_whole & (nearest(y * 0.5F) != y * 0.5F);
     const V real = has_sign(x) & is_odd ? -size : size;
     const V result = (x < 0) & (x > -kInfinity) & ~is_whole ? splat(kNotANumber) : real;
-    return (y == 0) | (x == 1) ? splat(1.0F) : result;
+    return ((y == 0) | (x == 1)) ? splat(1.0F) : result;
   }
 }
 

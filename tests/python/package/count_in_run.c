@@ -1,6 +1,7 @@
 // Prints how often opening a model, and then running it on 1 to 50 streams, allocates and locks.
 // Its own definitions take the place of glibc's.
 
+// NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses, misc-use-internal-linkage)
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <onnxrnn.h>
@@ -27,6 +28,7 @@ COUNTED(locks, int, pthread_rwlock_rdlock, (pthread_rwlock_t * lock), (lock))
 COUNTED(locks, int, pthread_rwlock_wrlock, (pthread_rwlock_t * lock), (lock))
 COUNTED(locks, int, pthread_once, (pthread_once_t * once, void (*call)(void)), (once, call))
 COUNTED(locks, int, __cxa_guard_acquire, (void* guard), (guard))
+// NOLINTEND(bugprone-reserved-identifier, bugprone-macro-parentheses, misc-use-internal-linkage)
 
 int main(int argc, char** argv) {
   static char bytes[kMostBytes];
