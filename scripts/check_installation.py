@@ -1,4 +1,4 @@
-"""Installs a commit by each documented route, in a new environment, and converts a real model.
+"""Installs a commit by each documented route, in a new environment, and runs the README there.
 
 For Linux, with git, a C++20 compiler and, for the conda route, micromamba. Each route compiles the
 library, and most download a torch of several gigabytes.
@@ -18,7 +18,7 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 BUILD_TOOLS = ("setuptools>=77", "pybind11>=2.13", "cmake>=3.24", "ninja")
-OLDEST_TORCH = "torch==2.11.*"
+OLDEST_TORCH = "2.11"
 CONDA_PACKAGES = ("python=3.11", "pytorch=2.13.0=cpu*", "onnx", "onnxruntime=*=*cpu*", "pip")
 LAST_WITH_TORCHSCRIPT = (2, 15)
 
@@ -39,6 +39,7 @@ class Workspace:
     folder: Path
     commit: str
     model: Path
+    dist: Path
 
     @property
     def url(self) -> str:
@@ -86,7 +87,7 @@ def install_isolated(space: Workspace) -> Path:
 def install_beside_pypi_torch(space: Workspace) -> Path:
     """From git, against the oldest torch that is supported."""
     python = space.new_venv("pypi")
-    space.pip(python, "install", OLDEST_TORCH)
+    space.pip(python, "install", f"torch=={OLDEST_TORCH}.*")
     return _install_beside_torch(space, python)
 
 
@@ -108,23 +109,32 @@ def _install_beside_torch(space: Workspace, python: Path) -> Path:
     return python
 
 
-def install_wheel(space: Workspace) -> Path:
-    """From a wheel made from the sdist. It is built for an old torch, which it must bring along."""
-    source, dist = space.empty("source"), space.empty("dist")
-    space.run("git", "clone", "--quiet", "--no-checkout", REPOSITORY, source)
-    space.run("git", "-C", source, "checkout", "--quiet", space.commit)
-    builder = space.new_venv("builder")
-    space.pip(builder, "install", OLDEST_TORCH, "build", *BUILD_TOOLS)
-    built_for = torch_version(space, builder)
-    # With neither --sdist nor --wheel, `build` makes the sdist, and the wheel from that.
-    space.run(builder, "-m", "build", "--no-isolation", "--outdir", dist, source)
-    space.empty("builder")
-    space.empty("source")
+def distributions(space: Workspace) -> Path:
+    """The folder with the sdist and the oldest torch's wheel, which are built if need be."""
+    if not space.dist.exists():
+        source = space.empty("source")
+        space.run("git", "clone", "--quiet", "--no-checkout", REPOSITORY, source)
+        space.run("git", "-C", source, "checkout", "--quiet", space.commit)
+        script = source / "scripts/build_wheels.py"
+        space.run(sys.executable, script, "--torch", OLDEST_TORCH, "--output", space.dist)
+    return space.dist
 
-    (wheel,) = dist.glob("*.whl")
+
+def install_wheel(space: Workspace) -> Path:
+    """From the wheel for an old torch, which it must bring along."""
+    (wheel,) = distributions(space).glob(f"*+torch{OLDEST_TORCH}-*manylinux*.whl")
     python = space.new_venv("wheel")
     space.pip(python, "install", f"{wheel}[verify]")
-    require(torch_version(space, python) == built_for, f"the wheel did not bring torch {built_for}")
+    found = torch_version(space, python)
+    require(found.startswith(f"{OLDEST_TORCH}."), f"{wheel.name} brought torch {found}")
+    return python
+
+
+def install_sdist(space: Workspace) -> Path:
+    """From the sdist, with build isolation, which picks the newest torch."""
+    (sdist,) = distributions(space).glob("*.tar.gz")
+    python = space.new_venv("sdist")
+    space.pip(python, "install", f"{sdist}[verify]")
     return python
 
 
@@ -133,6 +143,7 @@ ROUTES: dict[str, Callable[[Workspace], Path]] = {
     "pypi": install_beside_pypi_torch,
     "conda": install_beside_conda_torch,
     "wheel": install_wheel,
+    "sdist": install_sdist,
 }
 
 
@@ -159,6 +170,14 @@ def check_conversion(space: Workspace, python: Path, torch: tuple[int, ...]) -> 
             require("Not verified" not in said, f"{name} was not verified:\n{said}")
         else:
             require("no TorchScript" in said and ".pt2" in said, f"an unclear refusal:\n{said}")
+
+
+def check_readme(space: Workspace, python: Path) -> None:
+    readme = space.run("git", "-C", REPOSITORY, "show", f"{space.commit}:README.md")
+    blocks = re.findall(r"^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)
+    require(blocks, "the README has no Python")
+    shutil.copyfile(space.model, space.folder / "silero_vad.onnx")
+    space.run(python, "-c", "\n".join(blocks))
 
 
 def check_files(space: Workspace, python: Path, torch: tuple[int, ...]) -> None:
@@ -188,6 +207,7 @@ def check_route(space: Workspace, name: str) -> str:
     torch = tuple(map(int, version.split(".")[:2]))
     space.pip(python, "check")
     check_files(space, python, torch)
+    check_readme(space, python)
     check_conversion(space, python, torch)
     check_process(space, python)
     return version
@@ -204,6 +224,7 @@ def main() -> int:
         help="Silero VAD's ONNX file",
     )
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the environments")
+    parser.add_argument("--dist", type=Path, help="a folder that build_wheels.py has filled")
     options = parser.parse_args()
     if not options.silero.is_file():
         parser.error(f"--silero must name a file, got {options.silero}")
@@ -217,7 +238,8 @@ def main() -> int:
             folder.mkdir(parents=True, exist_ok=True)
             print(f"{name}: ", end="", flush=True)
             try:
-                torch = check_route(Workspace(folder, commit, options.silero.resolve()), name)
+                dist = (options.dist or folder / "dist").resolve()
+                torch = check_route(Workspace(folder, commit, options.silero.resolve(), dist), name)
                 print(f"passed with torch {torch}")
             except (CheckError, FileNotFoundError) as error:
                 failures += 1
