@@ -28,8 +28,10 @@ def is_compiling() -> bool:
 
 
 def is_exporting() -> bool:
-    # In torch 2.11, torch.compiler.is_exporting() is also true under torch.compile.
-    return is_compiling() and torch.compiler.is_exporting() and torch.compiler._is_exporting_flag
+    # In torch 2.11, torch.compiler.is_exporting() is also true under torch.compile. In 2.16 it is
+    # right, and the flag is gone.
+    flag = getattr(torch.compiler, "_is_exporting_flag", True)
+    return is_compiling() and torch.compiler.is_exporting() and flag
 
 
 def needs_whole_graph() -> bool:
