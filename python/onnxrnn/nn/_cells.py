@@ -12,12 +12,14 @@ from torch.compiler import is_dynamo_compiling
 from onnxrnn._operators import shortcuts
 from onnxrnn._packed import Packed, pack_torch_layer, storage_type_of
 from onnxrnn._torch.capture import is_compiling
-from onnxrnn._torch.scripting import is_scripting
+from onnxrnn._torch.scripting import is_scripting, is_tracing
 from onnxrnn.nn._sealed import Sealed, seal
 from onnxrnn.nn._tools import Replacement, as_leaf, is_symbolic, look_up, widened, with_batch
 
 WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _CELL_LAYOUT = 4  # of the packed operators
+# Our backward pass packs the weights in each call, which so few rows cannot repay.
+_LARGE_GATE, _FEW_ROWS = 200_000, 2
 
 
 def _is_unbatched(input: Tensor) -> bool:
@@ -80,7 +82,7 @@ class LSTMCell(_TwoStates, _OwnWeights, nn.LSTMCell):
 
     def _step(self, x: Tensor, h: Tensor | None, c: Tensor | None) -> tuple[Tensor, Tensor]:
         if not is_scripting():
-            if _suits_torch(x) and (h is None) == (c is None):
+            if _suits_torch(self, x) and (h is None) == (c is None):
                 return nn.LSTMCell.forward(self, x, None if h is None else (h, c))  # type: ignore[arg-type]
         return shortcuts.nn_lstm_cell(x, h, c, *self._weights_of_cell())
 
@@ -90,7 +92,7 @@ class GRUCell(_OneState, _OwnWeights, nn.GRUCell):
 
     def _step(self, x: Tensor, h: Tensor | None) -> Tensor:
         if not is_scripting():
-            if _suits_torch(x):
+            if _suits_torch(self, x):
                 return nn.GRUCell.forward(self, x, h)
         return shortcuts.nn_gru_cell(x, h, *self._weights_of_cell())
 
@@ -100,16 +102,23 @@ class RNNCell(_OneState, _OwnWeights, nn.RNNCell):
 
     def _step(self, x: Tensor, h: Tensor | None) -> Tensor:
         if not is_scripting():
-            if _suits_torch(x):
+            if _suits_torch(self, x):
                 return nn.RNNCell.forward(self, x, h)
         return shortcuts.nn_rnn_cell(x, h, *self._weights_of_cell(), self.nonlinearity)
 
 
-def _suits_torch(x: Tensor) -> bool:
+def _suits_torch(cell: Any, x: Tensor) -> bool:
     """On a GPU, torch has fused cells of its own. Autocast must not round the states."""
     if is_dynamo_compiling():
         return False
-    return (not x.is_cpu or torch.is_autocast_enabled("cpu")) and not is_compiling()
+    if not x.is_cpu or torch.is_autocast_enabled("cpu"):
+        return not is_compiling()
+    return (
+        cell.hidden_size * (cell.hidden_size + cell.input_size) >= _LARGE_GATE
+        and torch.is_grad_enabled()
+        and not (is_compiling() or is_tracing())
+        and x.size(0) <= _FEW_ROWS
+    )
 
 
 def pack_cell(cell: Any, storage: torch.dtype, is_part: bool) -> None:

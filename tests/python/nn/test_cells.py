@@ -68,6 +68,18 @@ def test_every_form_takes_a_free_batch_from_an_example_of_one(make):
         assert_same(form(x), stock(x))
 
 
+@pytest.mark.parametrize(
+    ("rows", "trains", "is_ours"), [(1, True, False), (1, False, True), (16, True, True)]
+)
+def test_a_large_cell_goes_to_torch_only_to_train_on_few_rows(rows, trains, is_ours):
+    stock, x = nn.GRUCell(320, 320), torch.randn(rows, 320)
+    cell = onnxrnn.accelerate(copy.deepcopy(stock))
+    with torch.set_grad_enabled(trains), torch.profiler.profile() as profile:
+        h = cell(x)
+    assert any(event.name == "onnxrnn::nn_gru_cell" for event in profile.events()) == is_ours
+    assert_same(h, stock(x))
+
+
 def test_refusals():
     cell, x, h = onnxrnn.nn.LSTMCell(5, 4), torch.rand(2, 5), torch.rand(2, 4)
     for arguments, message in [
