@@ -253,18 +253,22 @@ class Convolution {
       return finish(windows, group, columns, sums);
     }
     if (gathers_) each_line(layout_.channels, rows, rows_stride_, kernels_.windows->gather);
+    // Whether the block's rows are read and written whole, by this thread alone.
+    const bool is_streamed = block_ < windows_ && layout_.products == 1 &&
+                             columns.size() == layout_.columns && sums_stride_ == layout_.columns;
     for (int64_t first = columns.begin; first < columns.end; first += sums_stride_) {
       const int64_t count = std::min(sums_stride_, columns.end - first);
       const int64_t in_use = columns_in_use(layer_, first, count, kernels_.single.lanes);
       const auto multiply = [&](const float* a, int64_t a_row, int64_t height, float* target) {
+        const auto upcoming = upcoming_after(windows, a, a_row);
         if (is_quantised()) {
           kernels_.int8->quantise(a, a_row, height, depth_, buffers.quantised);
           a = buffers.quantised;
           a_row = cpu::quantised_row(depth_);
         }
-        kernels_.stored_product(layer_.storage)({a, a_row, weights(group, first), layout_.panel,
-                                                 target, sums_stride_, height, in_use, depth_,
-                                                 false, last_first});
+        kernels_.stored_product(layer_.storage)(
+            {a, a_row, weights(group, first), layout_.panel, target, sums_stride_, height, in_use,
+             depth_, false, last_first, is_streamed ? &upcoming : nullptr});
       };
       if (gathers_) {
         multiply(rows, rows_stride_, windows.size(), sums);
@@ -277,6 +281,20 @@ class Convolution {
       }
       finish(windows, group, {first, first + count}, sums);
     }
+  }
+
+  // A large image is in no near cache. So a block's product fetches the place of its results, and
+  // the next block's input, where each is one stretch of memory.
+  std::array<cpu::Upcoming, 2> upcoming_after(Range windows, const float* a, int64_t a_row) const {
+    const int64_t bytes_of_column = windows.size() * int64_t{sizeof(float)};
+    std::array<cpu::Upcoming, 2> upcoming{};
+    if (y_.channel == 1 && y_.sizes[2] == windows_) {
+      upcoming[0] = {at(y_, 0, 0, windows.begin), y_.strides[2] * bytes_of_column};
+    }
+    if (!gathers_ && across_.outputs == windows_ && windows.end < windows_) {
+      upcoming[1] = {a + windows.size() * a_row, a_row * bytes_of_column};
+    }
+    return upcoming;
   }
 
   const std::byte* weights(int64_t group, int64_t column) const {

@@ -25,7 +25,7 @@ Description random_description(std::mt19937& random) {
                       between(random, 0, 3), between(random, -1, 3)};
   };
   const bool is_depthwise = random() % 4 == 0;
-  const int groups = is_depthwise ? between(random, 2, 37) : std::max(between(random, -2, 3), 1);
+  const int groups = is_depthwise ? between(random, 2, 90) : std::max(between(random, -2, 3), 1);
   const auto channels = [&] { return groups * (is_depthwise ? 1 : between(random, 1, 35)); };
   const bool is_pointwise = random() % 5 == 0;
   const Form::Axis point{1, 1, 1, 0, 0};

@@ -52,6 +52,12 @@ struct View {
   int64_t column = 0;
 };
 
+// Memory that the caller will need next.
+struct Upcoming {
+  const void* data = nullptr;
+  int64_t bytes = 0;
+};
+
 // C (+)= A B, with B packed into panels that are one vector wide, or kStoredWidth if it is stored.
 template <class T>
 struct Product {
@@ -66,6 +72,7 @@ struct Product {
   int64_t depth;
   bool accumulate = false;
   bool last_first = false;  // start at the end of B, which the previous call left in cache
+  const std::array<Upcoming, 2>* upcoming = nullptr;  // to prefetch while it multiplies
 };
 
 // C = A W', on weights as the caller keeps them. W's rows are contiguous and at least a vector

@@ -209,6 +209,17 @@ void multiply(const Product<T>& product) {
   const int64_t segments = passes.pieces > 1 && rows.pieces > kPanels ? rows.pieces / kPanels : 1;
   const int64_t ahead_step = segments == 1 ? kStep : divide_up(kStep, segments);
 
+  // The other tiles fetch what the caller needs next, at an even pace.
+  const int64_t first_spare = segments * kPanels;
+  std::array<Upcoming, 2> upcoming{};
+  int64_t upcoming_step = 0;
+  if (product.upcoming != nullptr && rows.pieces > first_spare && product.depth >= kUnroll) {
+    upcoming = *product.upcoming;
+    const int64_t fetches = (rows.pieces - first_spare) * walk.turns * (product.depth / kUnroll);
+    const int64_t items = (upcoming[0].bytes + upcoming[1].bytes) / int64_t{sizeof(Stored)};
+    upcoming_step = least(divide_up(items, fetches), kStep);
+  }
+
   Product<T> tile = product;
   for (const Stored* next = panels(); walk.turn < walk.turns;) {
     const int64_t first_vector = vectors.start(group()) * grain;
@@ -225,11 +236,18 @@ void multiply(const Product<T>& product) {
     for (int64_t piece = 0; piece < rows.pieces; ++piece) {
       tile.a = product.a + rows.start(piece) * product.a_row + first_term;
       tile.c = product.c + rows.start(piece) * product.c_row + first_column;
-      const Stored* const ahead = piece >= segments * kPanels
-                                      ? own
-                                      : next + piece % kPanels * product.b_panel +
-                                            piece / kPanels * (tile.depth / kUnroll) * ahead_step;
-      kOwnTiles[rows.length(piece) - 1][width - 1](tile, first_vector, ahead, ahead_step);
+      const Stored* ahead = own;
+      int64_t step = ahead_step;
+      if (piece < first_spare) {
+        ahead = next + piece % kPanels * product.b_panel +
+                piece / kPanels * (tile.depth / kUnroll) * ahead_step;
+      } else if (Upcoming& left = upcoming[upcoming[0].bytes > 0 ? 0 : 1]; left.bytes > 0) {
+        step = upcoming_step;
+        ahead = static_cast<const Stored*>(left.data);
+        left.data = ahead + step * (tile.depth / kUnroll);
+        left.bytes -= step * (tile.depth / kUnroll) * int64_t{sizeof(Stored)};
+      }
+      kOwnTiles[rows.length(piece) - 1][width - 1](tile, first_vector, ahead, step);
     }
   }
 }

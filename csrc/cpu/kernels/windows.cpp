@@ -85,58 +85,66 @@ void gather(const Windows& job) {
   }
 }
 
-// One vector of channels of Count windows. Only a single window may meet the padding at a side.
-template <int Count, bool Whole>
-ONNXRNN_INLINE void depthwise_tile(const Windows& job, const float* weights, int64_t window,
-                                   int64_t channel) {
+// Some vectors of channels of Count windows. Only a single window may meet the padding at a side.
+template <int Count, int Vectors, bool Whole>
+ONNXRNN_INLINE void depthwise_tile(const Windows& job, const float* all_weights, int64_t panel,
+                                   int64_t window, int64_t channel) {
   const Phase& down = job.down;
   const Phase& across = job.across;
   const int64_t lanes = Whole ? kWidth : job.channels - channel;
   const int64_t start = across.start + (job.first + window) * across.step;
   const int64_t next = across.step * job.image_column;
-  std::array<Floats, Count> sums{};
+  const float* weights = all_weights + channel / kStoredWidth * panel + channel % kStoredWidth;
+  std::array<std::array<Floats, Vectors>, Count> sums{};
   for (int64_t i = 0; i < down.taps; ++i, weights += across.taps * kStoredWidth) {
     const int64_t row = down.start + job.row * down.step + i * down.dilation;
     if (!is_inside(row, down)) continue;
     const float* const line = job.image + row * job.image_row + channel;
     for (int64_t j = 0, column = start; j < across.taps; ++j, column += across.dilation) {
       if (Count == 1 && !is_inside(column, across)) continue;
-      const Floats weight = load(weights + j * kStoredWidth);
       const float* source = line + column * job.image_column;
-      ONNXRNN_FOR (k, Count) {
-        sums[k] = fma(read_some<Plain>(source + k * next, 1, lanes), weight, sums[k]);
+      ONNXRNN_FOR (v, Vectors) {
+        const int64_t own = v * kWidth;
+        const Floats weight =
+            load(weights + own / kStoredWidth * panel + own % kStoredWidth + j * kStoredWidth);
+        ONNXRNN_FOR (k, Count) {
+          sums[k][v] = fma(read_some<Plain>(source + k * next + own, 1, lanes), weight, sums[k][v]);
+        }
       }
     }
   }
   ONNXRNN_FOR (k, Count) {
-    store(job.target + (window + k) * job.target_row + channel, sums[k]);
-  }
-}
-
-template <int Count>
-void depthwise_windows(const Windows& job, const float* weights, int64_t panel, int64_t window) {
-  for (int64_t channel = 0; channel < job.channels; channel += kWidth) {
-    const float* const own = weights + channel / kStoredWidth * panel + channel % kStoredWidth;
-    if (channel + kWidth <= job.channels) {
-      depthwise_tile<Count, true>(job, own, window, channel);
-    } else {
-      depthwise_tile<Count, false>(job, own, window, channel);
+    ONNXRNN_FOR (v, Vectors) {
+      store(job.target + (window + k) * job.target_row + channel + v * kWidth, sums[k][v]);
     }
   }
 }
 
+// A tile takes several vectors, to use whole cache lines, and so that its sums need not wait.
+template <int Count, int Vectors>
+void depthwise_windows(const Windows& job, const float* weights, int64_t panel, int64_t window) {
+  int64_t channel = 0;
+  for (; channel + Vectors * kWidth <= job.channels; channel += Vectors * kWidth) {
+    depthwise_tile<Count, Vectors, true>(job, weights, panel, window, channel);
+  }
+  for (; Vectors > 1 && channel + kWidth <= job.channels; channel += kWidth) {
+    depthwise_tile<Count, 1, true>(job, weights, panel, window, channel);
+  }
+  if (channel < job.channels) depthwise_tile<Count, 1, false>(job, weights, panel, window, channel);
+}
+
 void depthwise(const Windows& job, const float* weights, int64_t panel) {
   for (int64_t window = 0; window < job.count;) {
-    const auto takes = [&]<int Count>() __attribute__((always_inline)) {
+    const auto takes = [&]<int Count, int Vectors>() __attribute__((always_inline)) {
       const int64_t start = job.across.start + (job.first + window) * job.across.step;
       if (Count > 1 && (window + Count > job.count || !are_inside(start, Count, job.across))) {
         return false;
       }
-      depthwise_windows<Count>(job, weights, panel, window);
+      depthwise_windows<Count, Vectors>(job, weights, panel, window);
       window += Count;
       return true;
     };
-    if (!takes.operator()<8>() && !takes.operator()<3>()) takes.operator()<1>();
+    if (!takes.operator()<6, 2>() && !takes.operator()<3, 2>()) takes.operator()<1, 4>();
   }
 }
 

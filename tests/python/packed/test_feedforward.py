@@ -33,7 +33,7 @@ def shuffled(x, order):
 
 
 @settings(max_examples=150)
-@given(st.data(), st.integers(1, 2), st.booleans(), st.sampled_from([1, 1, 2, 19]))
+@given(st.data(), st.integers(1, 2), st.booleans(), st.sampled_from([1, 1, 2, 19, 83]))
 def test_convolutions_agree_with_torch(data, rank, transposed, groups):
     def per_axis(low, high):
         return data.draw(st.tuples(*[st.integers(low, high)] * rank))
@@ -59,6 +59,17 @@ def test_convolutions_agree_with_torch(data, rank, transposed, groups):
     assume(0 not in expected.shape[-rank:])
     assert frozen(x).is_contiguous()
     assert_same(frozen(x), expected)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("inputs", "outputs", "size"), [(3, 40, 1), (50, 70, 1), (7, 100, 3)])
+def test_an_image_of_many_blocks(inputs, outputs, size, threads, set_threads):
+    set_threads(threads)
+    layer, x = nn.Conv2d(inputs, outputs, size), torch.randn(2, inputs, 41, 53)
+    text = f"(float[2, {inputs}, 41, 53] x) => (y) {{ y = Conv(x, W, B) }}"
+    model = parse(text, W=layer.weight.detach().numpy(), B=layer.bias.detach().numpy())
+    for module in (layer, onnxrnn.convert(model)):  # whose result has its channels last
+        assert_same(onnxrnn.freeze(module)(x), in_float64(layer, x))
 
 
 @given(st.data(), st.lists(st.integers(0, 4), max_size=5), st.integers(1, 70), st.integers(1, 40))
