@@ -105,6 +105,26 @@ def test_a_loop_that_stops_on_its_data(piece, most):
         assert calls_of("aten::sin", module, samples[3]) <= 2
 
 
+REPEATING = """(float[3] x, int64[?] sizes, int64 growth) => (last, all) {{
+    last, all = Loop<body = step(int64 i, bool go, float[3] h)
+        => (bool on, float[3] new, float y) {{
+        late = Div(i, five) extra = Mul(late, growth) own = Add(sizes, extra)
+        many = {}(h, own) y = ReduceSum<keepdims = 0>(many) s = Add(h, y) new = Sin(s)
+        on = Identity(go) }}>(steps, yes, x) }}"""
+
+
+@pytest.mark.parametrize("operator", ["Expand", "Tile"])
+def test_a_repeat_by_sizes_that_are_data(operator):
+    model = parse(REPEATING.format(operator), five=5, steps=8, yes=True)
+    module, rest = onnxrnn.convert(model), [1] * (operator == "Expand")
+    x, none = floats(3) / 9, np.array(0)
+    assert_agrees(model, module, [x, np.array([2, *rest]), none])
+    assert calls_of("aten::sin", module, [x, np.array([2, *rest]), none]) == 0
+    assert_agrees(model, module, [x, np.array([1, *rest]), none])
+    if operator == "Tile":  # Expand's last size must stay 1
+        assert_agrees(model, onnxrnn.convert(model), [x, np.array([1]), np.array(1)])
+
+
 def test_a_loop_that_stops_has_gradients():
     x = torch.ones(8, requires_grad=True)
     total, _ = onnxrnn.convert(stopping("plain"))(x, torch.tensor(50.0))

@@ -14,6 +14,7 @@ from ..values import Value
 from .moves import as_numbers, as_places
 from .registry import lowers
 
+_EXACT_IN_FLOAT32 = 2**24
 _MOST_WRITES = 64  # by indices from data, as each is a pass over the whole tensor
 
 
@@ -154,6 +155,8 @@ def _written(x: Value, indices: Value, sources: Value, adds: bool) -> Value:
     if indices.shape[-1] > _MOST_WRITES:
         raise NotHeld(f"it writes by more than {_MOST_WRITES} indices that depend on an input")
     indices = _checked(indices, x.shape[-1], may_count_back=False)
+    if x.shape[-1] <= _EXACT_IN_FLOAT32:  # in x's type, comparing and choosing are one instruction
+        indices = x.at(indices.places)
     for k in range(indices.shape[-1]):
         is_hit = x.at(indices[..., k : k + 1].call("eq", np.arange(x.shape[-1])).places)
         x = is_hit.where(sources[..., k : k + 1], x)

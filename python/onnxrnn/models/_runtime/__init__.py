@@ -293,9 +293,12 @@ class Repeated(nn.Module):
         self.tiles = tiles
 
     def forward(self, x: Tensor, sizes: Tensor) -> Tensor:
+        return self._by(x, read_ints(sizes))
+
+    def _by(self, x: Tensor, sizes: list[int]) -> Tensor:
         if self.tiles:
-            return x.repeat(read_ints(sizes))
-        return torch.broadcast_tensors(x, x.new_zeros([]).expand(read_ints(sizes)))[0]
+            return x.repeat(sizes)
+        return torch.broadcast_tensors(x, x.new_zeros([]).expand(sizes))[0]
 
 
 class If(nn.Module):

@@ -24,7 +24,10 @@ def _name_of(node: fx.Node) -> str:
 
 def with_guesses(body: fx.GraphModule) -> fx.GraphModule | None:
     """None if it reads nothing."""
-    if not any(_name_of(node) in ("read_ints", "read_flag") for node in body.graph.nodes):
+    if not any(
+        _name_of(node) in ("read_ints", "read_flag") or _is_repeat(body, node)
+        for node in body.graph.nodes
+    ):
         return None
     graph = fx.Graph()
     copies: dict[fx.Node, Any] = {}
@@ -49,6 +52,9 @@ def with_guesses(body: fx.GraphModule) -> fx.GraphModule | None:
             tensors[node] = graph.call_function(_ARITHMETIC.get(name, _larger), kept(args))
         elif name == "getitem" and is_of_data and _are_plain_slices(args[1]):
             copies[node] = graph.call_function(_sliced, kept(args))
+        elif _is_repeat(body, node):
+            repeat = graph.get_attr(str(node.target))
+            copies[node] = graph.call_function(_repeated, (repeat, *kept(args)))
         elif node.op == "call_module" and args[0] in tensors and _is_harmless(body, node):
             branches = graph.get_attr(str(node.target))
             copies[node] = graph.call_function(_either, (branches, *kept(args)))
@@ -59,6 +65,15 @@ def with_guesses(body: fx.GraphModule) -> fx.GraphModule | None:
 
 def _is_of_ints(node: fx.Node, name: str) -> bool:
     return _name_of(node) == name and getattr(node.target, "__module__", "") == __package__
+
+
+def _is_repeat(body: fx.GraphModule, node: fx.Node) -> bool:
+    is_call = node.op == "call_module"
+    return is_call and type(body.get_submodule(str(node.target))).__name__ == "Repeated"
+
+
+def _repeated(node: Any, x: Tensor, sizes: Tensor) -> Tensor:
+    return node._by(x, assumed(_ints(sizes)))
 
 
 def _ints(values: Tensor) -> Tensor:
