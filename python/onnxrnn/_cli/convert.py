@@ -113,11 +113,18 @@ def _write_fused(
         name for name, x in first.items() if any(x.shape != each[name].shape for each in others)
     ]
     if free:
-        remedy = " ".join(f"--shape {x}={','.join(map(str, first[x].shape))}" for x in free)
+        remedy = " ".join(f"--shape {x}={_pattern([y[x] for y in samples.inputs])}" for x in free)
         raise ValueError(
-            f"a fused model has fixed sizes, so give those of {free!a}, as in {remedy}"
+            f"a fused model has fixed sizes, so give those of {free!a}: add {remedy}, "
+            "with a number for each N"
         )
     fuse(module, tuple(first.values()), weights=weights).save(path)
+
+
+def _pattern(examples: list[torch.Tensor]) -> str:
+    """Their shape, with an N for each size in which they differ."""
+    axes = zip(*(x.shape for x in examples), strict=True)
+    return ",".join(str(sizes[0]) if len(set(sizes)) == 1 else "N" for sizes in axes)
 
 
 def _write_torchscript(module: torch.nn.Module, samples: Samples, path: Path) -> None:

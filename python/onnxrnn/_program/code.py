@@ -19,6 +19,8 @@ CONSTANT, ONCE, INPUT, STATE, GIVEN, CARRIED = range(6)
 
 Shape = tuple[int, ...]
 
+READS_INPUT = "a branch, a size or an .item() depends on an input"
+
 
 class NotHeld(Exception):
     """Says why a program cannot do what a call does."""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from onnxrnn import _C
 
+from .._process.generators import generator_states
 from .._program.code import NotHeld
 from .._program.recording import Recording
 from .._torch.operators import writes_to
@@ -52,7 +53,7 @@ def watch_step(loop: PlainLoop, gradients: list[bool] | None = None, records: bo
     inputs = _copies(given, flags)
     probe, writes = _C.Probe(inputs), {id(own): writes_to(own) for own in inputs}
     recording = Recording(inputs) if records else None
-    before = loop.position()
+    before, generators = loop.position(), generator_states() if records else None
     try:
         with _recorded(recording) if recording else contextlib.nullcontext(), probe:
             loop.advance(inputs[: len(x)], inputs[len(x) :])
@@ -83,6 +84,11 @@ def watch_step(loop: PlainLoop, gradients: list[bool] | None = None, records: bo
             raise StateChanges(f"a step that changes {name} from {_form(old)} to {_form(new)}")
     if probe.obstacle:
         raise NotHeld(probe.obstacle)
+    if records and generators != generator_states():
+        raise NotHeld(
+            "a step that draws from Python's or NumPy's random generator. Draw beforehand and "
+            "pass the numbers in xs, or use torch's"
+        )
     if b"aten::as_strided" in text:
         raise NotHeld("as_strided, as a program lays out its values in its own way")
     return Run(probe, text, inputs, outputs, recording)

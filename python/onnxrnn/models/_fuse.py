@@ -2,15 +2,17 @@
 
 import inspect
 import json
+import warnings
 from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._process.generators import generator_states
 from .._process.quiet import ignoring_warnings
 from .._program import structure
-from .._program.code import ONCE, NotHeld, Port
+from .._program.code import ONCE, READS_INPUT, NotHeld, Port
 from .._program.format import assemble
 from .._program.lowering import Lowering
 from .._program.module import Fused
@@ -45,9 +47,16 @@ def fuse(module: nn.Module, example_inputs: Any, *, weights: torch.dtype = torch
     inputs, _ = read_arguments(module, example_inputs, None)
     with ignoring_warnings(r"onnxrnn\.freeze did not pack .*: (?!it is already packed)"):
         frozen = frozen_copy(module, weights, keeps_packed=weights == torch.float32)
+    generators = generator_states()
     program = program_for(frozen, inputs, weights)
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         refuse_kept_state(frozen, inputs, buffers_carry=False)
+    if generators != generator_states():  # only a warning, as the module may ignore what it drew
+        warnings.warn(
+            "The module, or another thread, drew from Python's or NumPy's random generator. The "
+            "fused module does not draw again: it repeats the choices of one call.",
+            stacklevel=2,
+        )
     return Fused(program)
 
 
@@ -67,8 +76,19 @@ def program_for(
             program = _lower(run, examples, weights)
             _refuse_other_runs(run, examples)
         except NotHeld as reason:
-            raise RuntimeError(f"onnxrnn.fuse cannot hold {reason}.") from None
+            advice = _advice_on_constants(module, examples) if READS_INPUT in str(reason) else ""
+            raise RuntimeError(f"onnxrnn.fuse cannot hold {reason}.{advice}") from None
     return program
+
+
+def _advice_on_constants(module: nn.Module, examples: dict[str, Tensor]) -> str:
+    """A converted model's branch is mostly chosen by a flag, such as a sample rate."""
+    source = source_of(module)
+    named = zip(_onnx_names(source.get("input_names"), examples), examples.values(), strict=True)
+    flags = [name for name, x in named if x.numel() == 1]
+    if not source or not flags:
+        return ""
+    return f" To give {flags!a} constant values, use convert's constants=, or --constant."
 
 
 def _names_of(module: nn.Module, count: int) -> list[str]:

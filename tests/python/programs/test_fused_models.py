@@ -43,8 +43,14 @@ def test_the_command_writes_a_verified_file(weights, tmp_path, capsys):
         weights,
     ]
     assert _cli.main([*command, "--shape", "input=batch,576"]) == 1 and not output.exists()
-    assert "fixed sizes, so give those of ['input', 'state']" in capsys.readouterr().err
+    assert "add --shape input=N,576 --shape state=2,N,128" in capsys.readouterr().err
     assert _cli.main([*command, "--shape", "input=1,576", "--shape", "state=2,1,128"]) == 0
     fused = onnxrnn.load(output)
     assert "stateN float32[2, 1, 128]" in str(fused) and f"128 to 128: {weights}" in str(fused)
     assert onnxrnn.verify(model, fused)
+
+
+def test_an_input_that_chooses_a_branch_is_named():
+    module = onnxrnn.convert(shared_path("models", "silero_vad.onnx"))
+    with pytest.raises(RuntimeError, match=r"To give \['sr'\] constant values, use convert's"):
+        onnxrnn.fuse(module, (torch.zeros(1, 576), torch.zeros(2, 1, 128), torch.tensor(16000)))

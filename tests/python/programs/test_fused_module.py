@@ -4,6 +4,7 @@ import collections
 import copy
 import io
 import pickle
+import random
 import struct
 import threading
 
@@ -118,6 +119,11 @@ def counting():
 def delaying():
     line = collections.deque(torch.zeros(2) for _ in range(50))
     return lambda x: (line.append(x), line.popleft() + x)[1]
+
+
+def test_a_draw_from_pythons_generator_gets_a_warning():
+    with pytest.warns(UserWarning, match="random generator. The fused module does not draw again"):
+        fuse(lambda x: x + 1 if random.random() < 2 else x, torch.ones(2))
 
 
 KEPT = torch.zeros(2)

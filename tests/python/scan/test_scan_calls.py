@@ -2,9 +2,11 @@
 
 import collections
 import concurrent.futures
+import random
 import signal
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -167,6 +169,30 @@ def test_it_is_the_loop(cause):
         torch.testing.assert_close((with_gradients(results, [xs, first]), own), (expected, state))
     with pytest.raises(RuntimeError, match=f"onnxrnn.scan cannot fuse .*({cause})"):
         fused(LOOPS[cause](), xs, first.clone())
+
+
+@pytest.mark.parametrize("generator", [random, np.random], ids=["python", "numpy"])
+def test_teacher_forcing_by_another_generator_is_the_loop(generator):
+    def step(x, h):
+        h = (x if generator.random() < 0.8 else h).cos() * 0.75 + h
+        return h, h
+
+    xs, first = torch.randn(30, 2, 3), torch.zeros(2, 3)
+    for seed in range(6):
+        generator.seed(seed)
+        expected = loop(step, xs, first)
+        generator.seed(seed)
+        with pytest.warns(UserWarning, match="NumPy's random generator|runs differ"):
+            torch.testing.assert_close(onnxrnn.scan(step, xs, first), expected)
+
+
+def test_torchs_own_lstm_fuses_once_it_is_accelerated():
+    layer, xs = nn.LSTM(3, 4).float(), torch.randn(6, 1, 2, 3).float()
+    first = tuple(torch.zeros(2, 1, 2, 4).float())
+    with pytest.raises(RuntimeError, match=r"Call onnxrnn\.accelerate"):
+        fused(layer, xs, first)
+    expected = loop(layer, xs, first)
+    torch.testing.assert_close(fused(onnxrnn.accelerate(layer), xs, first), expected)
 
 
 def _writing_to_twins(x, state):

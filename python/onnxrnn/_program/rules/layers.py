@@ -195,7 +195,9 @@ def torchs_lstm(lowering: Any, outs: list[Tensor], x: Tensor, *args: Any) -> Any
     weights, (h, c, is_reversed), has_biases = args[:4], args[4:7], args[11]
     names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if has_biases else 2]
     if not _are_constant(lowering, weights):
-        return NotImplemented
+        raise NotHeld(
+            "it is torch.nn.LSTM's own kernel. Call onnxrnn.accelerate on the model first"
+        )
     tensors = dict(zip(names, weights, strict=False))
     pack = functools.partial(pack_torch_layer, "LSTM", tensors, lowering.weights)
     packed, hidden = packed_once(lowering, pack, "LSTM", *tensors.values()), h.size(-1)

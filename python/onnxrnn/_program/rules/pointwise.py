@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..code import NotHeld
+from ..code import READS_INPUT, NotHeld
 from ..values import Value
 from .registry import RULES, lowers
 
@@ -284,9 +284,7 @@ def log_sigmoid(lowering: Any, outs: list[Tensor], x: Tensor) -> list[Value]:
 
 @lowers("_local_scalar_dense", "equal", "allclose", "is_nonzero")
 def reading(lowering: Any, *_: Any) -> None:
-    raise NotHeld(
-        "a branch, a size or an .item() depends on an input. Use torch.where, or fix that input"
-    )
+    raise NotHeld(f"{READS_INPUT}. Use torch.where, or make that input a constant")
 
 
 @lowers("nonzero", "masked_select", "_unique2", "unique_consecutive", "unique_dim", "bincount")
