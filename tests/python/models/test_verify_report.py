@@ -118,6 +118,14 @@ def test_tries_the_value_that_an_input_is_compared_with():
     assert not onnxrnn.verify(parse(text, special=77), lambda x, mode: x)
 
 
+def test_a_model_that_runs_only_with_that_value():
+    text = """(float[N, 6] x, int64 mode) => (y) {
+        c = Equal(mode, special) sizes = Where(c, fitting, unfit) y = Reshape(x, sizes) }"""
+    model = parse(text, special=77, fitting=[0, 2, 3], unfit=[0, 2, 4])
+    report = onnxrnn.verify(model, lambda x, mode: x.unflatten(1, (2, 3)))
+    assert report and len({each.input_shapes["x"] for each in report.comparisons}) == 2
+
+
 def test_only_verify_needs_onnx_runtime(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(ImportError, match=r"onnxrnn\[verify\]"):
@@ -192,6 +200,7 @@ def test_a_chaotic_output_may_differ_as_much_as_onnx_runtime_does():
     assert not onnxrnn.verify(model, lambda x: x + 9, [x])
 
 
+@pytest.mark.slow
 def test_files_that_to_onnx_wrote(tmp_path):
     fixed, path = onnxrnn.convert(MODEL, constants={"gain": 3}), tmp_path / "out.onnx"
     onnxrnn.to_onnx(fixed, (torch.ones(4, 2, 3),), path)

@@ -57,19 +57,26 @@ def find_samples(graph: GraphProto, ports: list[Port], run: Callable[[Inputs], o
     axes = list(dict.fromkeys(a for port in ports for a in _axes(port) if isinstance(a, str)))
     errors: list[Exception] = []
 
+    specials = [{name: value} for name, value in _special_values(graph, ports)]
+    usual: Inputs = {}  # a special value, if the model runs only with one
+
     def attempt(sizes: _Sizes, seed: int, fixed: Inputs | None = None) -> Inputs | None:
         try:
-            run(inputs := _make(ports, sizes, seed) | (fixed or {}))
+            run(inputs := _make(ports, sizes, seed) | usual | (fixed or {}))
         except Exception as error:  # any refusal means that these sizes do not fit
             errors.append(error)
             return None
         return inputs
 
-    tried = ((sizes, attempt(sizes, seed=0)) for sizes in _first_sizes(axes))
-    base, first = next((pair for pair in tried if pair[1] is not None), ({}, None))
+    for usual in [{}, *specials]:  # noqa: B007  attempt reads it
+        tried = ((sizes, attempt(sizes, seed=0)) for sizes in _first_sizes(axes))
+        base, first = next((pair for pair in tried if pair[1] is not None), ({}, None))
+        if first is not None:
+            break
     if first is None:
         raise ValueError(
-            "found no input sizes that the model accepts; give the shapes, or pass inputs. "
+            "found no inputs that the model accepts; give their shapes, give a flag its value with "
+            "constants= or --constant, or pass inputs. "
             f"The first try gave: {str(errors[0]).strip().splitlines()[0]}"
         ) from errors[0]
 
@@ -91,8 +98,8 @@ def find_samples(graph: GraphProto, ports: list[Port], run: Callable[[Inputs], o
                 if (single := attempt(base | dict.fromkeys(together, 1), len(found))) is not None:
                     singles[together[0]] = single
                 break
-    for name, value in _special_values(graph, ports):
-        special = (attempt(sizes, len(found), {name: value}) for sizes in _first_sizes(axes))
+    for fixed in specials:
+        special = (attempt(sizes, len(found), fixed) for sizes in _first_sizes(axes))
         found += itertools.islice(filter(None, special), 1)
     return Samples(found, unvaried, singles)
 
