@@ -31,7 +31,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): it then
   if (run() != 0) return 1;
   const double first = since(opening);
 
-  std::vector<double> times(20'000);
+  std::vector<double> times(2'000);
   for (double& seconds : times) {
     const Clock::time_point start = Clock::now();
     run();

@@ -123,20 +123,24 @@ def sequence_row(case, rounds):
     return case.name, peer, [peer / ours]
 
 
-def deployment_row(case, folder):
-    """The peer's tail is timed from Python, whose call adds a few microseconds."""
-    case.fused()[0].save(folder / "model.onnxrnn")
-    (folder / "feed").write_bytes(pickle.dumps(case.feed))
-    median, tail, opening, memory = numbers_from(folder / "frames", folder / "model.onnxrnn")
+def peer_frames(case):
+    """The median and the 99.9th percentile, from Python, whose call adds a few microseconds."""
     times = []
-    for _ in range(5000):
+    for _ in range(2000):
         start = time.perf_counter()
         case.peer()
         times.append(time.perf_counter() - start)
-    cells = [
-        f"{microseconds(a)} ({microseconds(b)})"
-        for a, b in [np.percentile(times, [50, 99.9]), (median, tail)]
-    ]
+    return [*np.percentile(times, [50, 99.9])]
+
+
+def deployment_row(case, folder):
+    """The two take turns, and each gives the turn with its lowest median."""
+    case.fused()[0].save(folder / "model.onnxrnn")
+    (folder / "feed").write_bytes(pickle.dumps(case.feed))
+    command = folder / "frames", folder / "model.onnxrnn"
+    turns = [(peer_frames(case), [*numbers_from(*command)]) for _ in range(7)]
+    peer, (*ours, opening, memory) = map(min, zip(*turns, strict=True))
+    cells = [f"{microseconds(median)} ({microseconds(tail)})" for median, tail in (peer, ours)]
     for package in ("onnxruntime", "onnxrnn"):
         command = sys.executable, "-c", FIRST_RESULT, package, case.path, folder / "feed"
         importing, first, peak = numbers_from(*command)
