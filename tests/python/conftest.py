@@ -33,6 +33,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks torch and thousands of tests
+    gc.set_threshold(20_000)  # the default's many small collections take a twentieth of the time
 
 
 def pytest_unconfigure():

@@ -43,6 +43,7 @@ def files_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.slow
 def test_runs_as_a_module():
     output = run_python("-m", "onnxrnn", "inspect", shared_path("models", "silero_vad.onnx"))
     for line in ("state: float32 [2, ?, 128]", "Recurrent nodes: 4", "Unsupported operators: none"):

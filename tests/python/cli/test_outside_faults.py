@@ -32,7 +32,7 @@ def assert_ends_cleanly(process, output, status, message):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.quick("2")
+@pytest.mark.slow
 def test_a_signal_while_the_file_is_made(number, tmp_path):
     with start(MODULE, tmp_path / "out.pt2") as process:
         next(line for line in process.stderr if "Exporting" in line)

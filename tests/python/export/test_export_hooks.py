@@ -45,6 +45,7 @@ def test_a_changed_registry_gives_a_warning_with_the_remedy(monkeypatch):
         hooks._register_with_dynamo_exporter(torch.onnx)
 
 
+@pytest.mark.slow
 def test_the_remedy_needs_no_hook(tmp_path, monkeypatch):
     registry = pytest.importorskip(REGISTRY)
     others = [op for op in registry.get_torchlib_ops() if "onnxrnn" not in str(op.fx_target)]

@@ -74,6 +74,7 @@ def random_calls():
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.quick("torchscript")
 def test_random_calls(exporter, random_calls, tmp_path):
     # The translation is shared, so the fastest exporter takes most of the calls.
     chosen = random_calls if exporter == "torchscript" else random_calls[::6]

@@ -71,6 +71,7 @@ def test_model_agrees_with_onnx_runtime(name, convert_with_onnx2fx):
 
 
 @pytest.mark.parametrize(("rate", "context", "frame"), [(16000, 64, 512), (8000, 32, 256)])
+@pytest.mark.slow
 def test_silero_does_not_drift_on_real_speech(rate, context, frame, convert_with_onnx2fx):
     soundfile = pytest.importorskip("soundfile")
     path = shared_path("models", "silero_vad.onnx")

@@ -104,6 +104,7 @@ def test_old_copies_of_a_shared_weight_must_be_equal():
         module.load_state_dict({"constant": torch.ones(3, 3), "constant_2": torch.zeros(3, 3)})
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_views():
     module = onnxrnn.convert(repeated("{y} = Transpose({x})", 3001, 2))
     x = torch.rand(3, 2)
@@ -130,6 +131,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.slow
 def test_the_backward_pass_through_a_loop_is_linear(loop):
     text = f"(float[2, T, 4] x) => (y) {{ p = MatMul(x, w) {LOOPS[loop]} }}"
     model = parse(text, w=floats(4, 4), h0=floats(2, 4))

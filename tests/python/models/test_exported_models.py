@@ -132,7 +132,7 @@ def build(kind):
 @needs_torchscript
 @pytest.mark.parametrize("opset", [11, 17])
 @pytest.mark.parametrize("kind", [Tagger, Recogniser, Enhancer, Attender])
-@pytest.mark.quick("Tagger-11", "Attender-17")
+@pytest.mark.quick("Attender-17")
 def test_torchscript_exporter(kind, opset, tmp_path):
     axes = {"x": {0: "batch", 1: "steps"}} | ({"lengths": {0: "batch"}} if kind is Tagger else {})
     options = {"input_names": list(axes), "dynamic_axes": axes, "opset_version": opset}

@@ -91,7 +91,7 @@ MASKED = "a1 = Where(flag, a, new) b1 = Where(flag, b, cell) y = Where(flag, h0,
     ],
 )
 @pytest.mark.parametrize("form", ["eager", "exported"])
-@pytest.mark.quick("eager-*", "exported-changes[02]-*")
+@pytest.mark.quick("eager-*")
 def test_another_gate_order_and_near_misses(changes, fuses, form):
     usual = {"bias": "sum = Add(g3, unit)", "limit": "T = Identity(steps)"}
     text = LOOP.format(**{"index": "t", "forget": "Sigmoid", "ending": MASKED} | usual | changes)
@@ -110,6 +110,7 @@ def test_another_gate_order_and_near_misses(changes, fuses, form):
 
 
 @pytest.mark.parametrize("kind", ["resets", "mask"])
+@pytest.mark.slow
 def test_constant_flags_keep_their_role_through_onnx(kind, tmp_path):
     class Late(torch.nn.Module):
         def __init__(self):

@@ -136,7 +136,7 @@ def test_shared_models_after_the_quantiser(name, options, optimised, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["pyannote_seg3_q8", "rawi_v2_q8"])
-@pytest.mark.quick("rawi_v2_q8")
+@pytest.mark.slow
 def test_the_zoos_models(name, tmp_path, capsys):
     path, runs = zoo_entry(name)
     inputs = tensors(runs[1].values())

@@ -122,6 +122,7 @@ for module, inputs, expected in torch.load(sys.argv[1], weights_only=False):
 """
 
 
+@pytest.mark.slow
 def test_saved_modules_load_in_a_new_process(tmp_path):
     saved = []
     for name in model_names():
@@ -216,6 +217,7 @@ def test_silero_as_torchscript_keeps_both_rates():
     assert_agrees(path, scripted(onnxrnn.convert(path), *BOTH_RATES), *BOTH_RATES, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_silero_needs_its_rate_fixed_to_export():
     with pytest.raises(RuntimeError, match=r"If node 'If_0' cannot be exported.*constants="):
         exported(onnxrnn.convert(path_of("silero_vad")), BOTH_RATES[0])

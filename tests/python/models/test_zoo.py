@@ -49,7 +49,7 @@ def test_torchscript(name, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.quick("dfn3_enc", "unity_hallway")
+@pytest.mark.quick("unity_hallway")
 def test_export(name, tmp_path, capsys):
     if name == "pyannote_seg3":
         skip_if_export_restricts_pooling()
@@ -58,7 +58,7 @@ def test_export(name, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.quick("beatnet")
+@pytest.mark.slow
 def test_goes_back_to_onnx(name):
     path, _, samples = samples_of(name)
     check(name, back_in_onnx(onnxrnn.convert(path), *samples))

@@ -53,6 +53,7 @@ class TwoSteps(nn.Module):
 
 
 @each_cell
+@pytest.mark.quick("<lambda>0")
 def test_every_form_takes_a_free_batch_from_an_example_of_one(make):
     stock, x = TwoSteps(make()), torch.randn(6, 5)
     ours = onnxrnn.accelerate(copy.deepcopy(stock))

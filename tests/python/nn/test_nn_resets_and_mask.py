@@ -87,7 +87,7 @@ def test_compiled_and_saved_forms():
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "layer"])
-@pytest.mark.quick("lstm", "layer")
+@pytest.mark.quick("layer")
 def test_onnx_runs_a_scan_which_converts_to_one_call_again(kind, tmp_path):
     model = Layer() if kind == "layer" else Operator(kind)
     samples = [[x.numpy() for x in sample(*sizes, True)] for sizes in ((6, 3), (9, 5))]
@@ -105,6 +105,7 @@ def test_onnx_runs_a_scan_which_converts_to_one_call_again(kind, tmp_path):
         assert_same(again(*tensors(arrays)), expected)
 
 
+@pytest.mark.slow
 def test_the_policy_example_learns():
     output = run_python("examples/train_recurrent_policy.py")
     rewards = [float(line.split()[-1]) for line in output.splitlines()]

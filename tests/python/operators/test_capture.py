@@ -107,6 +107,7 @@ def assert_right_in_a_new_process(folder, *names):
 
 
 @needs_torchscript
+@pytest.mark.slow
 def test_script_and_trace_in_a_new_process(tmp_path):
     modules = {
         "scripted.pt": torch.jit.script(Layers()),

@@ -56,8 +56,9 @@ def project(folder, body, language="NONE"):
 def run_model(tmp_path_factory):
     build = tmp_path_factory.mktemp("example")
     source = REPOSITORY / "examples" / "cpp"
-    succeed(*configure_command(source, build, PACKAGE, TORCH))
-    succeed("cmake", "--build", build)
+    launcher = shutil.which("ccache") or ""
+    succeed(*configure_command(source, build, PACKAGE, TORCH, CMAKE_CXX_COMPILER_LAUNCHER=launcher))
+    succeed("cmake", "--build", build, "--target", "run_model")
     return build / "run_model"
 
 
@@ -73,8 +74,10 @@ def arrays_in(output):
 
 
 @needs_linux
+@pytest.mark.slow
 def test_the_example_runs_a_package(run_model, compiling_once, tmp_path):
     program, package = run_model.with_name("run_package"), tmp_path / "vad.pt2"
+    succeed("cmake", "--build", program.parent, "--target", program.name)
     path = shared_path("models", "silero_vad.onnx")
     feeds = {"input": floats(1, 576), "state": floats(2, 1, 128)}
     module = onnxrnn.convert(path, constants={"sr": 16000})

@@ -158,6 +158,7 @@ def test_the_manual_lists_every_page():
 
 
 @for_each_page
+@pytest.mark.quick("*README.md", "*/operators.md", "*/scan.md", "*/nn.md")
 def test_the_python_blocks_and_onnxrnn_commands_run(
     page, tmp_path, monkeypatch, set_threads, compiling_once
 ):

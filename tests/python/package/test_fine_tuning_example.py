@@ -19,7 +19,7 @@ def real_speech_in_hiss(folder):
 
 
 @pytest.mark.parametrize("is_real", [False, True])
-@pytest.mark.quick("True")
+@pytest.mark.slow
 def test_the_held_out_loss_falls_and_the_new_file_drops_in(is_real, tmp_path):
     if not os.environ.get("CI"):
         pytest.importorskip("soxr")

@@ -30,7 +30,7 @@ def test_imports_run_one_way_and_make_no_circle():
 @pytest.mark.parametrize(
     ("case", "needed"), [("control_flow", []), ("imported_node", ["onnx", "onnx2fx"])]
 )
-@pytest.mark.quick("control_flow-*")
+@pytest.mark.slow
 def test_loading_a_saved_module_imports_only_what_it_holds(case, needed):
     assert run_python("-c", _LOAD, SAVED / "0.1.0" / case / "pickled_module.pth").split() == needed
 

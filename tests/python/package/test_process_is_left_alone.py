@@ -194,5 +194,6 @@ threading.Thread(target=serve).start()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_planning_works_after_the_main_thread_and_leaves_freed_memory_to_the_system():
     assert run_python("-c", AFTER_MAIN).splitlines() == ["torch.Size([3, 2])", "True"]

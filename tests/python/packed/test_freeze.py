@@ -194,7 +194,7 @@ def test_refusals(tmp_path):
 
 @pytest.mark.parametrize("trainable", [False, True])
 @pytest.mark.parametrize("name", model_names())
-@pytest.mark.quick("*-False", "silero_vad-True")
+@pytest.mark.quick("silero_vad-False", "plc_*")
 def test_real_models_hold_each_weight_once(name, trainable):
     path, arrays = shared_path("models", f"{name}.onnx"), list(model_feeds(name).values())
     module = onnxrnn.convert(path, trainable=trainable)

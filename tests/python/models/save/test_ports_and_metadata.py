@@ -61,6 +61,7 @@ def test_metadata_and_free_axes_stay(written):
     assert ports(written(module, EXAMPLE, ({}, {})))["x"] == [1, 1, 3]
 
 
+@pytest.mark.slow
 def test_a_wrapper_takes_names_and_keeps_the_metadata(written):
     names = {"input_names": ["audio", "state"], "output_names": ["scores", "same"]}
     model = written(module := WithHead(tagger(rate="8000")), **names)
@@ -92,6 +93,7 @@ def test_an_axis_that_cannot_stay_free_is_fixed_with_a_warning(written):
     assert [each.filename for each in caught if "to_onnx" in str(each.message)] == [__file__]
 
 
+@pytest.mark.slow
 def test_a_free_axis_of_the_same_size_as_a_fixed_one_stays_free(written):
     module = onnxrnn.convert(
         parse("(float[N] a, float[M] b) => (y, z) { y = Squeeze(a)  z = Abs(b) }")

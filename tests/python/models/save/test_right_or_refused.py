@@ -188,6 +188,7 @@ TIME_FIRST = "t = Transpose<perm = [2, 0, 1]>"
     ],
     ids=lambda nodes: nodes[:24],
 )
+@pytest.mark.quick("y = MaxPool*")
 def test_a_program_takes_every_size(nodes):
     if "MaxPool" in nodes:
         skip_if_export_restricts_pooling()
@@ -201,6 +202,7 @@ def test_a_program_takes_every_size(nodes):
             )
 
 
+@pytest.mark.slow
 def test_randomness_that_cannot_be_repeated_is_not_taken_for_state(tmp_path):
     class Dropping(torch.nn.Module):
         def forward(self, x):

@@ -69,6 +69,7 @@ def test_model_goes_back_to_onnx(name, tmp_path):
     assert all(set(node.input[1:3]) <= stored for node in nodes)
 
 
+@pytest.mark.slow
 def test_a_trainable_model_goes_back_with_its_weights_folded(tmp_path):
     source, model, feeds = round_trip("plc_nsnetv2", tmp_path / "model.onnx", trainable=True)
     assert_agrees(source, model, feeds)

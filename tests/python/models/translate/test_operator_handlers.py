@@ -322,6 +322,7 @@ def test_fixed_sizes_and_folding(case):
 
 
 @pytest.mark.parametrize("case", ["top k with ties", "pad wrap"])
+@pytest.mark.slow
 def test_calls_that_the_onnx_exporter_lacks(case):
     model, samples = model_for(case), ([floats(2, 4, 11)], [floats(3, 4, 14)])
     assert_agrees(model, back_in_onnx(onnxrnn.convert(model), *samples), *samples)

@@ -80,6 +80,7 @@ def test_four_python_threads_at_once(threads, set_threads):
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork")
+@pytest.mark.slow
 def test_forked_dataloader_workers_before_and_after_the_parent_uses_threads(expected_digest):
     assert run_python("-c", PRELUDE + IN_DATALOADER_WORKERS).split() == [expected_digest] * 5
 
@@ -97,6 +98,7 @@ def test_many_threads_on_one_core(expected_digest):
     assert run_python("-c", script).split() == [expected_digest]
 
 
+@pytest.mark.slow
 def test_inside_a_parallel_region(expected_digest):
     maps = Path("/proc/self/maps")
     loaded = maps.read_text().split() if maps.exists() else []

@@ -82,6 +82,7 @@ def test_compiled_autocast():
     assert_near(found, expected_gradients(case.rounded(torch.bfloat16)), torch.bfloat16)
 
 
+@pytest.mark.slow
 def test_compiled_torch_func_grad():
     case = make_case("gru", T=3)
     tensors, attributes = case.tensors(), case.attributes
@@ -118,6 +119,7 @@ def test_an_aotinductor_package_loads_and_runs(tmp_path):
         assert_near(package(data), case.run(torch.float64))
 
 
+@pytest.mark.slow
 def test_compiled_autograd_tells_lists_of_attributes_apart():
     X, W, R = torch.randn(1, 2, 3), torch.randn(1, 4, 3, requires_grad=True), torch.randn(1, 4, 4)
     for alphas, betas, slope in [([0.25], [0.5], 0.25), ([0.75], [0.5], 0.75), ([], [], 1.0)]:

@@ -41,6 +41,7 @@ def subsets(items):
 
 @settings(max_examples=200)
 @given(calls(), st.sampled_from(DTYPES))
+@pytest.mark.slow
 def test_attribute_combinations_at_odd_sizes(call, dtype):
     assume(call.is_well_conditioned(dtype))
     case = from_call(call).rounded(dtype)
