@@ -104,7 +104,7 @@ ONNXRNN_INLINE void depthwise_tile(const Windows& job, const float* all_weights,
       if (Count == 1 && !is_inside(column, across)) continue;
       const float* source = line + column * job.image_column;
       ONNXRNN_FOR (v, Vectors) {
-        const int64_t own = v * kWidth;
+        const int64_t own = int64_t{v} * kWidth;
         const Floats weight =
             load(weights + own / kStoredWidth * panel + own % kStoredWidth + j * kStoredWidth);
         ONNXRNN_FOR (k, Count) {
@@ -115,7 +115,7 @@ ONNXRNN_INLINE void depthwise_tile(const Windows& job, const float* all_weights,
   }
   ONNXRNN_FOR (k, Count) {
     ONNXRNN_FOR (v, Vectors) {
-      store(job.target + (window + k) * job.target_row + channel + v * kWidth, sums[k][v]);
+      store(job.target + (window + k) * job.target_row + channel + int64_t{v} * kWidth, sums[k][v]);
     }
   }
 }
@@ -123,8 +123,9 @@ ONNXRNN_INLINE void depthwise_tile(const Windows& job, const float* all_weights,
 // A tile takes several vectors, to use whole cache lines, and so that its sums need not wait.
 template <int Count, int Vectors>
 void depthwise_windows(const Windows& job, const float* weights, int64_t panel, int64_t window) {
+  constexpr int64_t kChannels = int64_t{Vectors} * kWidth;
   int64_t channel = 0;
-  for (; channel + Vectors * kWidth <= job.channels; channel += Vectors * kWidth) {
+  for (; channel + kChannels <= job.channels; channel += kChannels) {
     depthwise_tile<Count, Vectors, true>(job, weights, panel, window, channel);
   }
   for (; Vectors > 1 && channel + kWidth <= job.channels; channel += kWidth) {
