@@ -155,7 +155,12 @@ def test_the_flop_counter_sees_every_step():
 
 @pytest.mark.slow
 def test_the_example_learns():
-    output = run_python("examples/train_layer_norm_lstm.py", "--batches", "40")
-    loop_loss, scan_loss = map(float, re.findall(r"loss ([\d.]+)", output))
-    assert scan_loss == pytest.approx(loop_loss, abs=0.02)
-    assert scan_loss < 3  # of a uniform guess, it is about 4.6
+    def losses(batches):
+        output = run_python("examples/train_layer_norm_lstm.py", "--batches", batches)
+        loop_loss, scan_loss = map(float, re.findall(r"loss ([\d.]+)", output))
+        return loop_loss, scan_loss
+
+    # Training is chaotic: one changed bit moves the loop's own loss by 0.01 in five batches.
+    loop_loss, scan_loss = losses("2")
+    assert scan_loss == pytest.approx(loop_loss, abs=0.002)
+    assert max(losses("100")) < 2.7  # of a uniform guess, it is about 4.6

@@ -70,14 +70,18 @@ class Call:
         }
         return reference.run(self.kind, **inputs, **self.attributes, **options)
 
+    def may_round(self, dtype):
+        """Whether a processor with bfloat16 products rounds this call's operands for them."""
+        rows = self.inputs["X"].shape[1 - self.attributes.get("layout", 0)]
+        return dtype == torch.bfloat16 and rows >= 4 and self.inputs["R"].shape[-1] >= 32
+
     def check(self, dtype=torch.float32):
         """Run the operator, and assert that it agrees with the NumPy model."""
         outputs = self.run(dtype)
         assert [output.dtype for output in outputs] == [dtype] * len(OUTPUTS[self.kind])
         expected, allowance = self.expected(dtype), 0
-        rows, units = sorted(outputs[1].shape[:2])[-1], outputs[1].size(-1)
-        if dtype == torch.bfloat16 and rows >= 4 and units >= 32:
-            # Here some processors round h. Near a tie they and the model round it differently.
+        if self.may_round(dtype):
+            # Near a tie, the processor and the model round h differently.
             pairs = zip(self.expected(dtype, rounds_h=True), expected, strict=True)
             allowance = 2 * max(np.abs(a - b).max(initial=0) for a, b in pairs)
         assert_matches(outputs, expected, allowance)

@@ -8,6 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from support.cases import each_ragged, each_trainable, from_call, make_case
+from support.comparison import assert_same
 from support.gradients import (
     assert_identical,
     assert_near,
@@ -33,6 +34,8 @@ EDGES = {
     "deep-state": (3, 5, 11, 323),
     "every-edge": (4, 197, 323, 101),
 }
+# Likewise for bfloat16 products, which need 4 rows and 32 units, and take terms in pairs.
+ROUNDED_EDGES = [(1, 4, 1, 32), (47, 21, 13, 47), (3, 7, 641, 49), (3, 5, 11, 323), (4, 197, 9, 97)]
 
 
 def subsets(items):
@@ -43,7 +46,7 @@ def subsets(items):
 @given(calls(), st.sampled_from(DTYPES))
 @pytest.mark.slow
 def test_attribute_combinations_at_odd_sizes(call, dtype):
-    assume(call.is_well_conditioned(dtype))
+    assume(call.is_well_conditioned(dtype) and not call.may_round(dtype))
     case = from_call(call).rounded(dtype)
     found = gradients(case, dtype)
     assert all(gradient.dtype == dtype for gradient in found.values())
@@ -59,6 +62,15 @@ def test_across_the_drivers_edges(name, edge):
         expected = expected_gradients(case)
         for dtype in (torch.float32, torch.float64):
             assert_near(gradients(case, dtype), expected)
+
+
+@each_trainable
+@pytest.mark.parametrize("sizes", ROUNDED_EDGES, ids=str)
+@pytest.mark.quick("*-lstm-busy", "*-gru")
+def test_bfloat16_products(name, sizes):
+    """They round h and the gates' gradients, which could move a sum across a kink."""
+    case = make_case(name, *sizes).smooth().rounded(torch.bfloat16)
+    assert_same(gradients(case, torch.bfloat16), expected_gradients(case), torch.bfloat16)
 
 
 @each_trainable
