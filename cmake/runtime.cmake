@@ -3,6 +3,8 @@
 add_library(onnxrnn_runtime SHARED csrc/runtime/runtime.cpp)
 add_library(onnxrnn::runtime ALIAS onnxrnn_runtime)
 target_link_libraries(onnxrnn_runtime PRIVATE onnxrnn_program)
+# GCC takes a source that a unity build includes for a header, where private bases would be wrong.
+target_compile_options(onnxrnn_runtime PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 target_include_directories(onnxrnn_runtime INTERFACE
                            $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/runtime>
                            $<INSTALL_INTERFACE:include>)
