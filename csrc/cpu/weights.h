@@ -3,6 +3,8 @@
 // The weights of one forward product: the caller's or stored ones, read where they lie or from
 // panels that this call fills.
 
+#include <optional>
+
 #include "cpu/job.h"
 #include "cpu/panels.h"
 
@@ -40,10 +42,12 @@ class Weights {
     }
   }
 
-  // From now on those panels are in bfloat16, and `multiply` takes rows that have been rounded.
+  // From now on products are in bfloat16 if they can be. Then `multiply` takes rounded rows.
   void round_with(const PairKernels* pairs) {
     if constexpr (std::is_same_v<T, float>) {
-      if (pairs == nullptr || !fills_panels()) return;
+      if (pairs == nullptr || gates() == 0) return;
+      const bool fills_vector = panels_.depth >= 2 * kernels_->lanes;
+      if (!fills_panels() && (gates_[0].type != ElementType::BFloat16 || !fills_vector)) return;
       pairs_ = pairs;
       panels_.kernel = pairs->multiply;
     }
@@ -61,12 +65,13 @@ class Weights {
 
   void pack(Range units) const {
     if (!fills_panels() || units.size() == 0) return;
-    if (!is_rounded()) return pack_whole(units);
+    if (!is_rounded()) return pack_whole(gates_, panels_.depth, units);
+    if (const auto pairs = gates_as_pairs()) return pack_whole(*pairs, panels_.depth / 2, units);
     if constexpr (std::is_same_v<T, float>) {
       // A group at a time, which is still in cache when it is rounded.
       for (int64_t unit = units.begin; unit < units.end; unit += kernels_->lanes) {
         const Range group{unit, std::min(unit + kernels_->lanes, units.end)};
-        pack_whole(group);
+        pack_whole(gates_, panels_.depth, group);
         pairs_->round_panels(own_at(unit), panels_.stride, panels_.panels_for(group.size()),
                              panels_.depth);
       }
@@ -77,18 +82,20 @@ class Weights {
   void multiply(Range units, Rows<const T> a, int64_t rows, Rows<T> c, bool last_first) const {
     if (units.size() == 0) return;
     if (packed()) return panels_.multiply(units, a, rows, c, last_first);
+    auto dot = kernels_->dot;
+    if constexpr (std::is_same_v<T, float>) dot = is_rounded() ? pairs_->dot : dot;
     for (int turn = 0; turn < gates(); ++turn) {
       const int i = last_first ? gates() - 1 - turn : turn;
-      kernels_->dot({.a = a.data,
-                     .a_row = a.stride,
-                     .w = advanced(gates_[i], units.begin, 0),
-                     .c = c.data + i * kernels_->lanes,
-                     .c_row = c.stride,
-                     .c_vector = gates() * kernels_->lanes,
-                     .rows = rows,
-                     .units = units.size(),
-                     .depth = panels_.depth,
-                     .last_first = last_first});
+      dot({.a = a.data,
+           .a_row = a.stride,
+           .w = advanced(gates_[i], units.begin, 0),
+           .c = c.data + i * kernels_->lanes,
+           .c_row = c.stride,
+           .c_vector = gates() * kernels_->lanes,
+           .rows = rows,
+           .units = units.size(),
+           .depth = panels_.depth,
+           .last_first = last_first});
     }
   }
 
@@ -115,19 +122,31 @@ class Weights {
   }
 
  private:
-  void pack_whole(Range units) const {
+  // Rows of whole, aligned pairs can be moved as floats, which is half the work.
+  std::optional<List<View, 4>> gates_as_pairs() const {
+    List<View, 4> pairs;
+    for (const View& gate : gates_) {
+      if (gate.type != ElementType::BFloat16 || gate.column != 1 || gate.row % 2 != 0 ||
+          panels_.depth % 2 != 0 || reinterpret_cast<uintptr_t>(gate.data) % sizeof(float) != 0) {
+        return std::nullopt;
+      }
+      pairs.add({gate.data, ElementType::Float32, 0, gate.row / 2, 1});
+    }
+    return pairs;
+  }
+
+  void pack_whole(const List<View, 4>& sources, int64_t depth, Range units) const {
     const int64_t lanes = kernels_->lanes;
-    const int64_t depth = panels_.depth;
     const int64_t few = panels_.left_over(units.size());
     const int64_t last = units.end - few;
     const int64_t row = stride_for<T>(depth);
     for (int i = 0; i < gates(); ++i) {
-      kernels_->pack({transposed(advanced(gates_[i], units.begin, 0)), depth, last - units.begin,
+      kernels_->pack({transposed(advanced(sources[i], units.begin, 0)), depth, last - units.begin,
                       own_at(units.begin) + i * panels_.stride, gates() * panels_.stride, lanes});
       if (few == 0) continue;
       // Panels that adjoin make a plain copy.
       kernels_->pack(
-          {advanced(gates_[i], last, 0), few, depth, last_rows_ + i * few * row, lanes, row});
+          {advanced(sources[i], last, 0), few, depth, last_rows_ + i * few * row, lanes, row});
     }
     if (few == 0) return;
     kernels_->pack({View{last_rows_, kElementTypeOf<T>, 0, 1, row}, depth, gates() * few,

@@ -1,5 +1,8 @@
 // The products in bfloat16: the processor's own where it has them, and an emulation.
 
+#include <bit>
+
+#include "cpu/range.h"
 #include "scalar_model.h"
 
 namespace onnxrnn::cpu {
@@ -72,6 +75,38 @@ TEST_P(Pairs, EveryTileSumsTheRoundedTerms) {
                  nearest_bfloat16(b[(column / lanes * depth + k) * lanes + column % lanes]);
         }
         ASSERT_NEAR(c[i], sum, 1e-4) << rows << " x " << panels << " x " << depth << " at " << i;
+      }
+    }
+  }
+}
+
+TEST_P(Pairs, EveryDotProductSumsTheRoundedTerms) {
+  const PairKernels& pairs = *GetParam().pairs;
+  const int64_t lanes = GetParam().single.lanes;
+  std::mt19937 random(1);
+  for (int64_t rows = 1; rows <= 13; ++rows) {
+    for (int64_t depth = 2 * lanes; depth <= 8 * lanes + 1; ++depth) {
+      const int64_t units = 1 + static_cast<int64_t>(random() % 40);
+      const int64_t columns = round_up(units, lanes);
+      const std::vector<float> a = random_values<float>(rows * depth, 1, random);
+      const std::vector<float> w = random_values<float>(units * depth, 1, random);
+      std::vector<uint16_t> halves(w.size());
+      std::ranges::transform(w, halves.begin(), [](float value) {
+        return std::bit_cast<uint32_t>(static_cast<float>(nearest_bfloat16(value))) >> 16;
+      });
+      const int64_t row = round_up(depth, lanes) / 2;
+      std::vector<float> rounded_a(rows * row, NAN);
+      std::vector<float> c(rows * columns, NAN);
+      pairs.round_rows({a.data(), depth, 1}, {rounded_a.data(), row, 1}, rows, depth);
+      pairs.dot({rounded_a.data(), row, View{halves.data(), ElementType::BFloat16, 0, depth, 1},
+                 c.data(), columns, lanes, rows, units, depth});
+      for (int64_t i = 0; i < rows * units; ++i) {
+        const auto [r, unit] = std::div(i, units);
+        double sum = 0;
+        for (int64_t k = 0; k < depth; ++k) {
+          sum += nearest_bfloat16(a[r * depth + k]) * nearest_bfloat16(w[unit * depth + k]);
+        }
+        ASSERT_NEAR(c[r * columns + unit], sum, 1e-4) << rows << " x " << units << " x " << depth;
       }
     }
   }

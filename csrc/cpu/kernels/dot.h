@@ -13,13 +13,17 @@ inline constexpr int kDotRows = kRegisters == 32 ? 6 : 3;
 template <class T>
 inline constexpr int kDotUnits = kLanes<T> < 4 ? kLanes<T> : 4;
 
-// A vector read from here, n short of the middle, masks out its first n lanes.
-template <class T>
-inline constexpr auto kLastLanes = [] {
-  std::array<Integer<T>, 2 * kLanes<T>> lanes{};
-  for (int lane = kLanes<T>; lane < 2 * kLanes<T>; ++lane) lanes[lane] = -1;
-  return lanes;
+// A vector read from here, n short of the middle, masks out its first n bytes.
+inline constexpr auto kLastBytes = [] {
+  std::array<int8_t, size_t{2} * kVectorBytes> bytes{};
+  for (int byte = kVectorBytes; byte < 2 * kVectorBytes; ++byte) bytes[byte] = -1;
+  return bytes;
 }();
+
+// A holds the arithmetic type, unless W's elements have a product of their own. Then it holds
+// those.
+template <class Element>
+using LeftOf = std::conditional_t<HasOwnProduct<Element>, Element, Native<typename Element::Value>>;
 
 // Writes the sum of each vector's lanes.
 template <class T>
@@ -43,12 +47,16 @@ template <class Element, int Rows, int Groups, class T = typename Element::Value
 ONNXRNN_INLINE void dot_tile(const DotProduct<T>& product, int64_t row, int64_t unit,
                              int64_t ahead_by) {
   using Stored = typename Element::Stored;
-  constexpr int kWidth = kLanes<T>;
+  using Left = LeftOf<Element>;
+  using Term = typename Left::Stored;
+  constexpr int kWidth = kLanes<Term>;
   constexpr int kGroup = kDotUnits<T>;
   constexpr int kUnits = Groups * kGroup;
-  std::array<const T*, Rows> a;
+  std::array<const Term*, Rows> a;
   std::array<const Stored*, kUnits> w;
-  unroll<Rows>(ONNXRNN_EACH(r) { a[r] = product.a + (row + r) * product.a_row; });
+  unroll<Rows>(ONNXRNN_EACH(r) {
+    a[r] = reinterpret_cast<const Term*>(product.a + (row + r) * product.a_row);
+  });
   w[0] = static_cast<const Stored*>(product.w.data) + unit * product.w.row;
   unroll<kUnits - 1>(ONNXRNN_EACH(u) {  // spare units repeat the last one
     w[u + 1] = w[u] + (Groups > 1 || unit + u + 1 < product.units ? product.w.row : 0);
@@ -62,11 +70,12 @@ ONNXRNN_INLINE void dot_tile(const DotProduct<T>& product, int64_t row, int64_t 
   std::array<std::array<std::array<Vec<T>, kGroup>, Groups>, Rows> sums{};
   const auto add_terms = [&](int vector, const auto& filter) __attribute__((always_inline)) {
     std::array<Vec<T>, Rows> values;
-    unroll<Rows>(ONNXRNN_EACH(r) { values[r] = filter(load(a[r] + vector * kWidth)); });
+    unroll<Rows>(ONNXRNN_EACH(r) { values[r] = filter(Left::read(a[r] + vector * kWidth)); });
     unroll<kUnits>(ONNXRNN_EACH(u) {
       const Vec<T> weight = filter(Element::read(w[u] + vector * kWidth));
-      unroll<Rows>(
-          ONNXRNN_EACH(r) { accumulate(sums[r][u / kGroup][u % kGroup], values[r], weight); });
+      unroll<Rows>(ONNXRNN_EACH(r) {
+        add_product<Element>(sums[r][u / kGroup][u % kGroup], values[r], weight);
+      });
     });
   };
   const auto whole = [](Vec<T> value) __attribute__((always_inline)) { return value; };
@@ -85,14 +94,13 @@ ONNXRNN_INLINE void dot_tile(const DotProduct<T>& product, int64_t row, int64_t 
   if (const int64_t seen = -product.depth & (kWidth - 1); seen != 0) {
     // The last vector overlaps the one before, so as not to read past the row.
     move_on(-seen);
-    add_terms(0, [&](Vec<T> value) __attribute__((always_inline)) {
-      return keep(load(kLastLanes<T>.data() + kWidth - seen), value);
-    });
+    const auto unseen = bits_as<Mask<T>>(load(kLastBytes.data() + (kWidth - seen) * sizeof(Term)));
+    add_terms(0, [&](Vec<T> value) __attribute__((always_inline)) { return keep(unseen, value); });
   }
 
   unroll<Groups>(ONNXRNN_EACH(group) {
     const uint64_t first = unit + group * kGroup;
-    T* const c = product.c + first / kWidth * product.c_vector + first % kWidth;
+    T* const c = product.c + first / kLanes<T> * product.c_vector + first % kLanes<T>;
     unroll<Rows>(
         ONNXRNN_EACH(r) { store_lane_sums<T>(c + (row + r) * product.c_row, sums[r][group]); });
   });

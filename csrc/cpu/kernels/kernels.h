@@ -253,6 +253,8 @@ struct PairKernels {
                      int64_t depth);
   void (*round_panels)(float* panels, int64_t stride, int64_t count, int64_t depth);
   void (*multiply)(const Product<float>&);
+  // W is in bfloat16, and its rows fill at least a vector.
+  void (*dot)(const DotProduct<float>&);
 };
 
 struct KernelSet {

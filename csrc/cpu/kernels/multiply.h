@@ -20,9 +20,12 @@ inline constexpr int kFullTileVectors = kTileVectors[kTileRows - 1];
 inline constexpr int64_t kMaxTileDepth = 320;
 inline constexpr int64_t kResidentBytes = 300 << 10;
 
+template <class Element>
+concept HasOwnProduct = requires { &Element::add_product; };
+
 template <class Element, class V>
 ONNXRNN_INLINE void add_product(V& sum, V a, V b) {
-  if constexpr (requires { Element::add_product(sum, a, b); }) {
+  if constexpr (HasOwnProduct<Element>) {
     Element::add_product(sum, a, b);
   } else {
     accumulate(sum, a, b);

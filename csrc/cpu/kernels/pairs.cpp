@@ -3,7 +3,7 @@
 //
 // Without AVX512-BF16 the two instructions are emulated, which only tests have a use for.
 
-#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/dot.h"
 
 namespace onnxrnn::cpu::ONNXRNN_ISA {
 namespace {
@@ -30,6 +30,14 @@ struct Pairs : Native<float> {
     };
     sum = fma(term(a, 16), term(b, 16), fma(term(a, 0), term(b, 0), sum));
 #endif
+  }
+};
+
+// In a row as the caller keeps it, a pair may start at any term.
+struct PairsInRow : Pairs {
+  using Stored = uint16_t;
+  ONNXRNN_INLINE static Vec<float> read(const uint16_t* source) {
+    return bits_as<Vec<float>>(load(source));
   }
 };
 
@@ -67,6 +75,7 @@ void multiply_pairs(const Product<float>& product) {
 
 }  // namespace
 
-extern constinit const PairKernels kPairs{round_rows, round_panels, multiply_pairs};
+extern constinit const PairKernels kPairs{round_rows, round_panels, multiply_pairs,
+                                          dot_elements<PairsInRow>};
 
 }  // namespace onnxrnn::cpu::ONNXRNN_ISA

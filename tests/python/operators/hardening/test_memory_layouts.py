@@ -11,6 +11,7 @@ from operators.test_tensors import (
     unaligned,
 )
 from support.cases import each_case, each_trainable, make_case
+from support.comparison import assert_same
 from support.gradients import assert_near, gradients, gradients_of, seed_for
 
 
@@ -58,6 +59,19 @@ def test_training(name, view, dtype):
     outputs = [output for output in case.apply(views) if output.numel()]
     found = torch.autograd.grad(outputs, leaves, [view(seed_for(output)) for output in outputs])
     assert_near(found, list(gradients(case, torch.float64).values()))
+
+
+@each_case
+@each_view
+@pytest.mark.quick("*-lstm", "*-gru")
+def test_inputs_of_bfloat16_products(name, view):
+    """These take terms in pairs, which a row of odd length or at an odd place splits."""
+    for sizes in [(1, 5, 33, 47), (1, 4, 31, 64), (12, 5, 34, 50), (12, 5, 2, 33)]:
+        case = make_case(name, *sizes).rounded(torch.bfloat16)
+        tensors, expected = case.tensors(torch.bfloat16), case.run(torch.float64)
+        views = {key: view(tensor) for key, tensor in tensors.items()}
+        assert_same(case.apply(tensors), expected, torch.bfloat16)
+        assert_same(case.apply(views), expected, torch.bfloat16)
 
 
 @each_case
