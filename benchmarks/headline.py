@@ -21,7 +21,7 @@ def main() -> None:
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Speed-up on one thread: geometric mean, on a logarithmic scale")
+    axes.set_xlabel("Speed-up on one thread (geometric mean)")
     figure.savefig(DOCS / "images" / "headline.png", dpi=100)
 
 
