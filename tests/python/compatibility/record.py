@@ -67,8 +67,8 @@ def write_package(module, example, path):
                 subprocess.run(["strip", library], check=True)
                 content = re.sub(folders, lambda found: b" " * len(found[0]), library.read_bytes())
                 library.unlink()
-            if not name.endswith(".cpp"):
-                target.writestr(name, content)
+            # torch 2.11 finds the metadata by the name of a source, so the names stay.
+            target.writestr(name, b"" if name.endswith(".cpp") else content)
 
 
 def record_files(case, folder):
