@@ -53,13 +53,22 @@ def project(folder, body, language="NONE"):
 
 
 @pytest.fixture(scope="module")
-def run_model(tmp_path_factory):
+def examples(tmp_path_factory):
     build = tmp_path_factory.mktemp("example")
     source = REPOSITORY / "examples" / "cpp"
     launcher = shutil.which("ccache") or ""
     succeed(*configure_command(source, build, PACKAGE, TORCH, CMAKE_CXX_COMPILER_LAUNCHER=launcher))
-    succeed("cmake", "--build", build, "--target", "run_model")
-    return build / "run_model"
+    return build
+
+
+def built(examples, name):
+    succeed("cmake", "--build", examples, "--target", name)
+    return examples / name
+
+
+@pytest.fixture(scope="module")
+def run_model(examples):
+    return built(examples, "run_model")
 
 
 def outputs_of(run_model, module, inputs, folder):
@@ -75,9 +84,8 @@ def arrays_in(output):
 
 @needs_linux
 @pytest.mark.slow
-def test_the_example_runs_a_package(run_model, compiling_once, tmp_path):
-    program, package = run_model.with_name("run_package"), tmp_path / "vad.pt2"
-    succeed("cmake", "--build", program.parent, "--target", program.name)
+def test_the_example_runs_a_package(examples, compiling_once, tmp_path):
+    program, package = built(examples, "run_package"), tmp_path / "vad.pt2"
     path = shared_path("models", "silero_vad.onnx")
     feeds = {"input": floats(1, 576), "state": floats(2, 1, 128)}
     module = onnxrnn.convert(path, constants={"sr": 16000})
