@@ -5,6 +5,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PATH=$PWD/.venv/bin:$PATH
+unset OPENBLAS_CORETYPE  # NumPy must choose its kernels for the emulated processor
 
 # Of a function that several object files hold, the linker keeps any one copy.
 for name in avx2 avx512; do
